@@ -1,0 +1,1 @@
+"""GPU code, and the step that compiles it ahead of time. Imports Triton, never torch."""

@@ -1,0 +1,79 @@
+"""Compiles one variant into a binary, and describes it for the manifest."""
+
+import hashlib
+import inspect
+import struct
+from dataclasses import dataclass
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.backends.compiler import GPUTarget
+from triton.compiler import ASTSource, CompiledKernel
+from triton.experimental.gluon._runtime import GluonASTSource
+
+from .abi import Argument
+from .targets import Target
+
+
+@dataclass(frozen=True)
+class Variant:
+    """A kernel with its compile-time parameters. The manifest lists them, lower-cased, for the runtime to choose by."""
+
+    kernel: triton.JITFunction
+    warps: int
+    params: dict[str, Any]
+    registers: int | None = None  # a cap per thread, on NVIDIA
+
+    @property
+    def name(self) -> str:
+        words = [self.kernel.__name__]
+        for key, value in self.params.items():
+            if isinstance(value, bool):
+                words.append(key if value else f"not_{key}")
+            else:
+                words.append(value if isinstance(value, str) else f"{key}{value}")
+        return "-".join([*words, f"warps{self.warps}"]).lower()
+
+    @property
+    def arguments(self) -> dict[str, type[Argument]]:
+        parameters = inspect.signature(self.kernel.fn).parameters
+        return {name: p.annotation for name, p in parameters.items() if issubclass(p.annotation, Argument)}
+
+    def multiple_of(self, argument: type[Argument]) -> int:
+        return argument.multiple_of if self.params.get("ALIGNED", True) else 1
+
+
+def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
+    constants = {"T": target, **variant.params}
+    if "DTYPE" in constants:
+        constants["DTYPE"] = tl.dtype(target.fp8 if constants["DTYPE"] == "fp8" else constants["DTYPE"])
+    arguments = variant.arguments
+    signature = {name: a.triton_type for name, a in arguments.items()} | dict.fromkeys(constants, "constexpr")
+    attrs = {(i,): [["tt.divisibility", variant.multiple_of(a)]] for i, a in enumerate(arguments.values())}
+    source = (GluonASTSource if variant.kernel.is_gluon() else ASTSource)(variant.kernel, signature, constants, attrs)
+    arch = target.name if target.backend == "hip" else int(target.name.removeprefix("sm_"))
+    with triton.knobs.compilation.scope():
+        triton.knobs.compilation.disable_line_info = True  # it holds source paths, which differ between builds
+        options = {"num_warps": variant.warps, "maxnreg": variant.registers}
+        return triton.compile(source, GPUTarget(target.backend, arch, target.warp_size), options)
+
+
+def describe(variant: Variant, target: Target, compiled: CompiledKernel) -> dict[str, Any]:
+    """The variant's entry in the manifest."""
+    arguments, layout = [], "@"
+    for name, argument in variant.arguments.items():
+        layout += argument.struct_code
+        offset = struct.calcsize(layout) - struct.calcsize(argument.struct_code)
+        arguments.append([name, argument.struct_code, offset, variant.multiple_of(argument)])
+    return {
+        "name": variant.name,
+        "kernel": compiled.metadata.name,
+        "file": f"{variant.name}.{'hsaco' if target.backend == 'hip' else 'cubin'}",
+        "sha256": hashlib.sha256(compiled.kernel).hexdigest(),
+        "threads": variant.warps * target.warp_size,
+        "shared_bytes": compiled.metadata.shared,
+        "arguments": arguments,
+        "argument_bytes": struct.calcsize(layout + "QQ"),  # Triton appends two scratch pointers, which stay null
+        "params": {key.lower(): value for key, value in variant.params.items()} | {"warps": variant.warps},
+    }

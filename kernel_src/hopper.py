@@ -1,0 +1,85 @@
+"""Hopper features that Triton has no words for. All but the cluster functions are no-ops on other targets."""
+
+import triton
+import triton.language as tl
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+
+@triton.jit
+def _instruction(ASM: tl.constexpr, T: tl.constexpr) -> None:
+    if T.pdl:
+        tl.inline_asm_elementwise(ASM + " // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
+
+
+@triton.jit
+def release_next_kernel(T: tl.constexpr) -> None:
+    """Let the stream's next kernel start, and run as far as its own wait."""
+    _instruction("griddepcontrol.launch_dependents;", T)
+
+
+@triton.jit
+def wait_for_earlier_kernels(T: tl.constexpr) -> None:
+    """Every kernel calls this before it writes, and before it reads anything but a static weight."""
+    _instruction("griddepcontrol.wait;", T)
+
+
+@triton.jit
+def keep_rolled(T: tl.constexpr) -> None:
+    """First in a loop's body, stops ptxas from unrolling it, which would cost registers and so blocks per SM."""
+    _instruction('.pragma "nounroll";', T)
+
+
+@triton.jit
+def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl.tensor, T: tl.constexpr) -> None:
+    """Ask L2 for `size` bytes of each of `rows` rows. L2 is coherent, so this is safe before the wait."""
+    if T.pdl:
+        tl.inline_asm_elementwise(
+            """{ .reg .pred p; .reg .b64 at;
+            mov.u32 $0, %tid.x; cvt.u64.u32 at, $0; mad.lo.s64 at, at, $2, $1;
+            setp.lt.s32 p, $0, $3; setp.gt.and.s32 p, $4, 0, p;
+            @p cp.async.bulk.prefetch.L2.global [at], $4; }""",
+            "=&r,l,l,r,r",
+            [first, stride, rows, size],
+            dtype=tl.int32,
+            is_pure=False,
+            pack=1,
+        )
+
+
+@gluon.jit
+def open_mailbox(CLUSTER: gl.constexpr) -> gl.tensor:
+    """Set up shared memory for one `exchange` among up to 8 blocks: a barrier, then two floats per block."""
+    return gl.inline_asm_elementwise(
+        """{ .shared .align 8 .b8 mailbox[72]; .reg .pred p; .reg .b32 t;
+        mov.u32 $0, mailbox; mov.u32 t, %tid.x; setp.eq.u32 p, t, 0;
+        @p mbarrier.init.shared::cta.b64 [$0], 1;
+        @p mbarrier.arrive.expect_tx.shared::cta.b64 _, [$0], $1;
+        fence.mbarrier_init.release.cluster;
+        barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned; }""",
+        "=&r,r",
+        [gl.to_tensor(8 * CLUSTER)],
+        dtype=gl.int32,
+        is_pure=False,
+        pack=1,
+    )
+
+
+@gluon.jit
+def exchange(mailbox: gl.tensor, a: gl.tensor, b: gl.tensor, CLUSTER: gl.constexpr) -> gl.tuple:
+    """Send two floats to every block of the cluster, and return what all of them sent, in block order."""
+    # Thread i writes to block i. A cluster barrier would do too, but it drains every pending store first.
+    peer = gl.arange(0, CLUSTER, gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    return gl.inline_asm_elementwise(
+        """{ .reg .pred p; .reg .b32 t, bar, slot;
+        mov.u32 t, %tid.x; setp.eq.u32 p, t, $3; mapa.shared::cluster.u32 bar, $2, $3;
+        mov.u32 t, %cluster_ctarank; mad.lo.u32 slot, t, 8, bar;
+        @p st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [slot+8], {$4, $5}, [bar];
+        again: mbarrier.try_wait.parity.shared::cta.b64 p, [$2], 0; @!p bra again;
+        mad.lo.u32 slot, $3, 8, $2; ld.shared.v2.f32 {$0, $1}, [slot+8]; }""",
+        "=f,=f,r,r,f,f",
+        [mailbox, peer, a, b],
+        dtype=(gl.float32, gl.float32),
+        is_pure=False,
+        pack=1,
+    )

@@ -1,0 +1,64 @@
+"""The facts of each GPU target. Every vendor difference that a kernel depends on is a field here."""
+
+import contextlib
+import os
+import re
+import shutil
+import subprocess
+from dataclasses import astuple, dataclass
+from pathlib import Path
+
+
+@dataclass(frozen=True, repr=False)
+class Target:
+    name: str
+    backend: str  # Triton's name for it: "hip" or "cuda"
+    warp_size: int
+    shared_bytes: int  # the most that one block may use
+    fp8: str | None  # Triton's name for the native FP8 type
+    fp8_limit: float
+    mfma_version: int = 0
+    pdl: bool = False  # programmatic dependent launch
+    clusters: bool = False  # blocks that share memory with their neighbours
+
+    def __repr__(self) -> str:
+        return self.name  # Triton builds symbol names from it
+
+    @property
+    def cache_key(self) -> str:
+        """What Triton's cache knows this constant by: a changed fact must recompile."""
+        return str(astuple(self))
+
+
+TARGETS = {
+    target.name: target
+    for target in (
+        # e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
+        Target("gfx942", "hip", 64, 64 * 1024, "fp8e4b8", 224.0, mfma_version=3),
+        Target("gfx950", "hip", 64, 160 * 1024, "fp8e4nv", 448.0, mfma_version=4),
+        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, pdl=True, clusters=True),
+    )
+}
+DEFAULT_TARGET = "gfx942"
+
+
+def wanted_targets() -> list[str]:
+    """Those that SKINNY_KERNELS_TARGETS names; else this machine's GPUs; else the default."""
+    names = re.findall(r"[^,;\s]+", os.environ.get("SKINNY_KERNELS_TARGETS", ""))
+    if unknown := [name for name in names if name not in TARGETS]:
+        raise ValueError(f"SKINNY_KERNELS_TARGETS names {', '.join(unknown)}; the targets are {', '.join(TARGETS)}")
+    return sorted(set(names) or _installed_gpus() & set(TARGETS) or {DEFAULT_TARGET})
+
+
+def _installed_gpus(amd_nodes: Path = Path("/sys/class/kfd/kfd/topology/nodes")) -> set[str]:
+    """Asks the kernel drivers, since a build environment has no torch."""
+    found = set()
+    for node in amd_nodes.glob("*/properties"):
+        with contextlib.suppress(PermissionError):  # a GPU that this container was not given
+            for version in map(int, re.findall(r"gfx_target_version ([1-9]\d*)", node.read_text())):
+                found.add(f"gfx{version // 10000}{version // 100 % 100:x}{version % 100:x}")
+    if shutil.which("nvidia-smi"):
+        query = ["nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader"]
+        answer = subprocess.run(query, capture_output=True, text=True, check=False).stdout
+        found |= {f"sm_{major}{minor}" for major, minor in re.findall(r"^(\d+)\.(\d)$", answer, re.MULTILINE)}
+    return found

@@ -1,0 +1,23 @@
+"""Prebuilt GPU kernels for LLM decoding. Needs torch alone: nothing is compiled or tuned at run time."""
+
+from .ops.activation import silu_mul, silu_mul_fp8
+from .ops.compat import residual_rms, skinny_gemm, swiglu
+from .ops.linear import linear
+from .ops.norm import rms_norm, rms_norm_fp8
+from .ops.quantize import quantize_fp8
+from .runtime.devices import fp8_dtype
+from .runtime.paths import record_paths
+
+__all__ = [
+    "fp8_dtype",
+    "linear",
+    "quantize_fp8",
+    "record_paths",
+    "residual_rms",
+    "rms_norm",
+    "rms_norm_fp8",
+    "silu_mul",
+    "silu_mul_fp8",
+    "skinny_gemm",
+    "swiglu",
+]

@@ -1,0 +1,1 @@
+"""The ops: a file per family, with its signature, checks, PyTorch reference and registration."""

@@ -1,0 +1,1 @@
+"""From a tensor's device to a launched binary."""

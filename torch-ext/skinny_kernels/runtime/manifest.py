@@ -1,0 +1,74 @@
+"""Reads what the compile step wrote: the binaries of a target, and how to call each."""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+
+FORMAT = 1
+# Not resolved: in the Hub's cache every file is a symlink into a folder of blobs.
+BINARIES = Path(__file__).parent.parent / "binaries"
+_REBUILD = "Reinstall skinny-kernels, or download the kernel again."
+
+
+class Argument(NamedTuple):
+    name: str
+    code: str  # as the struct module has it
+    offset: int
+    multiple_of: int
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    name: str
+    kernel: str
+    path: Path
+    sha256: str
+    threads: int
+    shared_bytes: int
+    arguments: tuple[Argument, ...]
+    argument_bytes: int
+    params: dict[str, Any]
+
+    def read(self) -> bytes:
+        """The binary. Drivers trust what they are given, so it is checked first."""
+        image = self.path.read_bytes()
+        if hashlib.sha256(image).hexdigest() != self.sha256:
+            raise RuntimeError(f"{self.path} does not match its manifest. {_REBUILD}")
+        return image
+
+
+@dataclass(frozen=True, eq=False)
+class Manifest:
+    target: str
+    pdl: bool
+    kinds: dict[torch.dtype, int]  # the codes by which kernels know element types
+    variants: tuple[Variant, ...]
+
+    def select(self, **params: Any) -> list[Variant]:
+        """The variants that were compiled with all of these parameters."""
+        return [variant for variant in self.variants if params.items() <= variant.params.items()]
+
+
+def built_targets() -> list[str]:
+    return sorted(path.parent.name for path in BINARIES.glob("*/manifest.json"))
+
+
+def read_manifest(target: str) -> Manifest:
+    path = BINARIES / target / "manifest.json"
+    try:
+        data = json.loads(path.read_bytes())
+        if data["format"] != FORMAT:
+            raise ValueError(f"it has format {data['format']}, and this package reads format {FORMAT}")
+        variants = []
+        for entry in data["variants"]:
+            entry["arguments"] = tuple(Argument(*argument) for argument in entry["arguments"])
+            entry["path"] = path.parent / entry.pop("file")
+            variants.append(Variant(**entry))
+        kinds = {getattr(torch, name): code for name, code in data["kinds"].items()}
+        return Manifest(target, data["pdl"], kinds, tuple(variants))
+    except (ValueError, KeyError, TypeError) as error:
+        raise RuntimeError(f"Cannot read {path}: {error!r}. {_REBUILD}") from error

@@ -11,7 +11,8 @@ from .targets import Target
 
 
 def catalogue(target: Target) -> list[Variant]:
-    return [*_gemm(target), *_rowwise(target)]
+    variants = [*_gemm(target), *_rowwise(target)]
+    return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("DTYPE") == "fp8")]
 
 
 def _gemm(target: Target) -> Iterator[Variant]:

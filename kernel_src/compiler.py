@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import struct
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import triton
@@ -23,7 +23,7 @@ class Variant:
     kernel: triton.JITFunction
     warps: int
     params: dict[str, Any]
-    registers: int | None = None  # a cap per thread, on NVIDIA
+    options: dict[str, Any] = field(default_factory=dict)  # for the Triton backend
 
     @property
     def name(self) -> str:
@@ -55,7 +55,7 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     arch = target.name if target.backend == "hip" else int(target.name.removeprefix("sm_"))
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it holds source paths, which differ between builds
-        options = {"num_warps": variant.warps, "maxnreg": variant.registers}
+        options = {"num_warps": variant.warps, **variant.options}
         return triton.compile(source, GPUTarget(target.backend, arch, target.warp_size), options)
 
 

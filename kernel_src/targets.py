@@ -33,6 +33,7 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
+        Target("gfx90a", "hip", 64, 64 * 1024, None, 0.0, mfma_version=2),
         # e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
         Target("gfx942", "hip", 64, 64 * 1024, "fp8e4b8", 224.0, mfma_version=3),
         Target("gfx950", "hip", 64, 160 * 1024, "fp8e4nv", 448.0, mfma_version=4),

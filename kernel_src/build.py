@@ -30,19 +30,20 @@ def _compile(name: str, index: int) -> tuple[dict[str, Any], bytes]:
 def build(targets: list[str], folder: Path) -> None:
     """Write `folder/<target>/` anew for each target. Triton's cache, keyed by content, makes a rebuild quick."""
     workers = min(len(os.sched_getaffinity(0)), 16)
-    with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
-        for name in targets:
-            target = TARGETS[name]
-            count = len(catalogue(target))
+    for name in targets:
+        target = TARGETS[name]
+        count = len(catalogue(target))
+        # New processes for each target; fp8.py says why.
+        with ProcessPoolExecutor(workers, multiprocessing.get_context("spawn")) as pool:
             results = list(tqdm(pool.map(_compile, [name] * count, range(count)), name, count, unit="binary"))
-            shutil.rmtree(folder / name, ignore_errors=True)
-            (folder / name).mkdir(parents=True)
-            for entry, binary in results:
-                (folder / name / entry["file"]).write_bytes(binary)
-            # Last, because a folder without a manifest counts as not built.
-            variants = [entry for entry, _ in results]
-            manifest = {"format": MANIFEST_FORMAT, "pdl": target.pdl, "kinds": KINDS, "variants": variants}
-            (folder / name / "manifest.json").write_text(json.dumps(manifest))
+        shutil.rmtree(folder / name, ignore_errors=True)
+        (folder / name).mkdir(parents=True)
+        for entry, binary in results:
+            (folder / name / entry["file"]).write_bytes(binary)
+        # Last, because a folder without a manifest counts as not built.
+        variants = [entry for entry, _ in results]
+        manifest = {"format": MANIFEST_FORMAT, "pdl": target.pdl, "kinds": KINDS, "variants": variants}
+        (folder / name / "manifest.json").write_text(json.dumps(manifest))
 
 
 def main() -> None:

@@ -3,30 +3,30 @@
 from collections.abc import Iterator
 
 from .compiler import Variant
-from .gemm_direct import gemm_direct
-from .gemm_staged import gemm_staged
-from .gemm_tiled import sum_splits
+from .dequantize import dequantize
+from .gemm import gemm_skinny, sum_splits
 from .rowwise import rowwise
 from .targets import Target
 
 
 def catalogue(target: Target) -> list[Variant]:
     variants = [*_gemm(target), *_rowwise(target)]
-    return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("DTYPE") == "fp8")]
+    return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("WEIGHT") == "fp8")]
 
 
 def _gemm(target: Target) -> Iterator[Variant]:
-    for dtype in ("bf16", "fp16", "fp8"):
+    formats = [("bf16", "bf16", "outer"), ("fp16", "fp16", "outer"), ("fp8", "fp8", "outer")]
+    formats += [("bf16", "fp8", "blocks"), ("fp16", "fp8", "blocks"), ("fp8", "fp8", "blocks")]
+    for dtype, weight, scales in formats:
         if target.backend == "cuda":
-            direct = [(8, 16, 8, 128, 2)]
-            for block_m, block_n in ((16, 16), (32, 32), (64, 64)):
-                params = {"DTYPE": dtype, "BLOCK_M": block_m, "BLOCK_N": block_n, "SLICE_BYTES": 256, "DEPTH": 3}
-                yield Variant(gemm_staged, 4, params)
+            tiles = [("direct", 8, 16, 8, 128, 2), ("staged", 16, 32, 4, 128, 4), ("staged", 64, 64, 4, 128, 4)]
         else:
-            direct = [(16, 16, 8, 128, 2), (32, 32, 4, 128, 2), (64, 32, 4, 128, 1)]
-        for block_m, block_n, warps, warp_bytes, depth in direct:
-            params = {"DTYPE": dtype, "BLOCK_M": block_m, "BLOCK_N": block_n, "WARP_BYTES": warp_bytes, "DEPTH": depth}
-            yield Variant(gemm_direct, warps, params)
+            tiles = [("direct", 16, 16, 8, 128, 2), ("direct", 32, 32, 4, 128, 2), ("direct", 64, 32, 4, 128, 1)]
+        for loop, block_m, block_n, warps, slice_bytes, depth in tiles:
+            params = {"LOOP": loop, "DTYPE": dtype, "WEIGHT": weight, "SCALES": scales, "BLOCK_M": block_m}
+            yield Variant(gemm_skinny, warps, params | {"BLOCK_N": block_n, "SLICE_BYTES": slice_bytes, "DEPTH": depth})
+    for dtype in ("bf16", "fp16"):
+        yield Variant(dequantize, 4, {"DTYPE": dtype, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024})
     yield Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128})
 
 

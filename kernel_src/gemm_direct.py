@@ -1,12 +1,12 @@
-"""GEMM for few rows: weights go from memory straight into the matrix instruction's registers."""
+"""The GEMM main loop for every target: weights go from memory straight into the matrix instruction's registers."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from . import abi
 from .epilogue import load_terms, store_result
-from .hopper import keep_rolled, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
+from .hopper import keep_rolled, prefetch_rows, wait_for_earlier_kernels
 from .mma import accumulator_layout, multiply_add
+from .scales import load_block_scale
 
 
 @gluon.jit
@@ -21,116 +21,116 @@ def _axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.te
 
 
 @gluon.jit
-def _tile(
-    first: gl.tensor,
-    stride: gl.tensor,
-    rows: gl.tensor,
-    ROWS: gl.constexpr,
-    WORDS: gl.constexpr,
-    OPERAND: gl.constexpr,
-    ACC: gl.constexpr,
-) -> gl.tuple:
-    """Pointers to an operand's first step, 16 bytes a thread, and their positions along K in words."""
-    LAYOUT: gl.constexpr = gl.DotOperandLayout(OPERAND, ACC, 4)
+def _source(operand: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
+    """Pointers to the 32-bit words of an operand's first step, and their positions along K."""
     # Rows past the end repeat the last one, which is cheaper than a mask. Their results are never stored.
-    row = gl.minimum(_axis(ROWS, 1 + OPERAND, LAYOUT), rows - 1)
-    word = _axis(gl.num_warps(), 0, LAYOUT) * WORDS + _axis(WORDS, 2 - OPERAND, LAYOUT)
-    return first.to(gl.pointer_type(gl.uint32)) + row * (stride >> 2) + word, word
+    row = gl.minimum(_axis(ROWS, 1 + LAYOUT.operand_index, LAYOUT), operand.rows - 1)
+    word = _axis(gl.num_warps(), 0, LAYOUT) * WORDS + _axis(WORDS, 2 - LAYOUT.operand_index, LAYOUT)
+    return operand.first.to(gl.pointer_type(gl.uint32)) + row * (operand.stride >> 2) + word, word
 
 
 @gluon.jit
-def gemm_direct(
-    x: abi.Pointer16,
-    weight: abi.Pointer16,
-    out: abi.Pointer,
-    bias: abi.Pointer,
-    x_scale: abi.Pointer,
-    weight_scale: abi.Pointer,
-    x_stride: abi.Long16x,
-    weight_stride: abi.Long16x,
-    out_stride: abi.Long,
-    bias_stride: abi.Long,
-    m: abi.Int,
-    n: abi.Int,
-    k_bytes: abi.Int16x,
-    split_bytes: abi.Int16x,
-    prefetch_bytes: abi.Int16x,
-    x_scale_stride: abi.Int,
-    weight_scale_stride: abi.Int,
-    bias_kind: abi.Int,
-    out_kind: abi.Int,
-    static_weight: abi.Int,
+def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, CACHE: gl.constexpr) -> gl.tensor:
+    """The step that starts at element `k`, with zeros from `end` on, if that is given."""
+    pointers, word = source
+    SHIFT: gl.constexpr = 2 if DTYPE.is_fp8() else 1
+    if end is None:
+        return gl.load(pointers + (k >> SHIFT), cache_modifier=CACHE)
+    else:
+        return gl.load(pointers + (k >> SHIFT), word < (end - k) >> SHIFT, 0, cache_modifier=CACHE)
+
+
+@gluon.jit
+def _load_scales(
+    tile: gl.tuple, e: gl.tuple, k: gl.tensor, acc: gl.tensor, SLICE: gl.constexpr, X_SCALED: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    """The block scales of the step that starts at element `k`, shaped to multiply its products."""
+    ACC: gl.constexpr = acc.type.layout
+    k += _axis(gl.num_warps(), 0, ACC) * SLICE
+    column = tile.weight.first_row + gl.minimum(_axis(acc.shape[1], 1, ACC), tile.weight.rows - 1)
+    weight_scale = load_block_scale(e.weight_scales, column, tile.first_k + k, k < tile.depth, T)
+    x_scale = 1.0
+    if X_SCALED:
+        row = tile.x.first_row + gl.minimum(_axis(acc.shape[2], 2, ACC), tile.x.rows - 1)
+        x_scale = load_block_scale(e.x_scales, row, tile.first_k + k, k < tile.depth, T)
+    return weight_scale, x_scale
+
+
+@gluon.jit
+def _step(
+    accs: gl.tuple, w: gl.tensor, x: gl.tensor, scales: gl.tuple, DTYPE: gl.constexpr, W_DTYPE: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    """Add one step's products. The accumulators take turns: the first is used, and goes to the back."""
+    if len(scales) == 0:
+        acc = multiply_add(w, x, accs[0], DTYPE, W_DTYPE, T)
+    else:
+        acc = accs[0] + multiply_add(w, x, gl.zeros_like(accs[0]), DTYPE, W_DTYPE, T) * scales[1] * scales[0]
+    return accs[1:] + (acc,)
+
+
+@gluon.jit
+def direct_loop(
+    tile: gl.tuple,
+    epilogue: gl.tuple,
     T: gl.constexpr,
     DTYPE: gl.constexpr,
+    W_DTYPE: gl.constexpr,
+    BLOCK_SCALES: gl.constexpr,
     BLOCK_M: gl.constexpr,
     BLOCK_N: gl.constexpr,
-    WARP_BYTES: gl.constexpr,
+    SLICE: gl.constexpr,
     DEPTH: gl.constexpr,
 ) -> None:
-    """out[split] = x[:, part] @ weight[:, part].T, scaled and biased, on a grid of (N tiles, M tiles, splits).
+    """Each warp takes SLICE elements of every row per step, and keeps DEPTH steps in flight.
 
-    Each warp takes WARP_BYTES of every row per step and keeps DEPTH steps in flight; one sum across the
-    warps ends the block. The strides of x and weight are in bytes, those of out and bias in elements.
+    One sum across the warps ends the block: split-K with no workspace.
     """
-    release_next_kernel(T)
     WARPS: gl.constexpr = gl.num_warps()
     ACC: gl.constexpr = accumulator_layout(T, DTYPE, WARPS)
-    STEP: gl.constexpr = WARPS * WARP_BYTES // 4
+    STEP: gl.constexpr = WARPS * SLICE
     ROUND: gl.constexpr = DEPTH * STEP
-    first_n = gl.program_id(0) * BLOCK_N
-    first_m = gl.program_id(1) * BLOCK_M
-    start = gl.program_id(2) * split_bytes
-    size = gl.minimum(split_bytes, k_bytes - start)
-    # The ragged part of K goes first, so that the main loop needs no masks.
-    rounds = (size - 1) // (4 * ROUND)
-    head_bytes = size - rounds * (4 * ROUND)
-    head = head_bytes >> 2
+    W_BITS: gl.constexpr = W_DTYPE.primitive_bitwidth
+    X_BITS: gl.constexpr = DTYPE.primitive_bitwidth
+    # A thread loads 16 bytes of a weight row at a time, and the matching elements of x.
+    w_source = _source(tile.weight, BLOCK_N, SLICE * W_BITS // 32, gl.DotOperandLayout(0, ACC, 4))
+    x_source = _source(tile.x, BLOCK_M, SLICE * X_BITS // 32, gl.DotOperandLayout(1, ACC, 4 * X_BITS // W_BITS))
+    # The last, ragged round of K goes first, so that the main loop needs no masks.
+    last = (tile.depth - 1) // ROUND * ROUND
 
-    weight += first_n * weight_stride + start
-    w_at, w_word = _tile(weight, weight_stride, n - first_n, BLOCK_N, WARP_BYTES // 4, 0, ACC)
-    x_at, x_word = _tile(x + first_m * x_stride + start, x_stride, m - first_m, BLOCK_M, WARP_BYTES // 4, 1, ACC)
-
-    skip = gl.where(static_weight != 0, head_bytes, 0)
-    ahead = gl.minimum(size, head_bytes + prefetch_bytes) - skip
-    prefetch_rows(weight + skip, weight_stride, gl.minimum(BLOCK_N, n - first_n), ahead, T)
-    if static_weight == 0:
+    if tile.static_weight == 0:
+        size = (tile.depth - last) * (W_BITS // 8)
+        prefetch_rows(tile.weight.first + last * (W_BITS // 8), tile.weight.stride, tile.weight.rows, size, T)
         wait_for_earlier_kernels(T)
-    ws, xs, accs = (), (), ()
+    ws, xs, scales, accs = (), (), (), ()
     for i in gl.static_range(DEPTH):
-        ws += (gl.load(w_at + i * STEP, w_word < head - i * STEP, 0, cache_modifier=".cg"),)
-    wait_for_earlier_kernels(T)
-    for i in gl.static_range(DEPTH):
-        xs += (gl.load(x_at + i * STEP, x_word < head - i * STEP, 0),)
+        ws += (_load(w_source, last + i * STEP, tile.depth, W_DTYPE, ".cg"),)
     # A small tile is one chain of dependent instructions; an accumulator per step lets them overlap.
-    CHAINS: gl.constexpr = DEPTH if BLOCK_M * BLOCK_N <= 256 else 1
-    for _ in gl.static_range(CHAINS):
+    for _ in gl.static_range(DEPTH if BLOCK_M * BLOCK_N <= 256 and not BLOCK_SCALES else 1):
         accs += (gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, ACC),)
+    wait_for_earlier_kernels(T)
+    X_SCALED: gl.constexpr = DTYPE.is_fp8()
+    for i in gl.static_range(DEPTH):
+        xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, ""),)
+        scales += (_load_scales(tile, epilogue, last + i * STEP, accs[0], SLICE, X_SCALED, T) if BLOCK_SCALES else (),)
 
     SUM: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, T.warp_size // 16], [1, 1, WARPS], [1, 2, 0])
     OUT: gl.constexpr = gl.SliceLayout(0, SUM)
-    column = first_n + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
-    row = first_m + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
-    inside = (row < m) & (column < n)
-    terms = load_terms(
-        row, column, m, n, x_scale, x_scale_stride, weight_scale, weight_scale_stride, bias, bias_stride, bias_kind, T
-    )
+    column = tile.weight.first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
+    row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
+    terms = load_terms(epilogue, row, column, X_SCALED and not BLOCK_SCALES, T)
 
-    at = head
-    for _ in range(rounds):
+    for k in range(0, last, ROUND):
         keep_rolled(T)
-        next_ws, next_xs = (), ()
+        old_ws, old_xs, old_scales, ws, xs, scales = ws, xs, scales, (), (), ()
         for i in gl.static_range(DEPTH):
-            # The accumulators take turns: the first is used and goes to the back.
-            accs = accs[1:] + (multiply_add(ws[i], xs[i], accs[0], DTYPE, T),)
-            next_ws += (gl.load(w_at + at + i * STEP, cache_modifier=".cg"),)
-            next_xs += (gl.load(x_at + at + i * STEP),)
-        ws, xs = next_ws, next_xs
-        at += ROUND
+            accs = _step(accs, old_ws[i], old_xs[i], old_scales[i], DTYPE, W_DTYPE, T)
+            ws += (_load(w_source, k + i * STEP, None, W_DTYPE, ".cg"),)
+            xs += (_load(x_source, k + i * STEP, None, DTYPE, ""),)
+            scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], SLICE, X_SCALED, T) if BLOCK_SCALES else (),)
     for i in gl.static_range(DEPTH):
-        accs = accs[1:] + (multiply_add(ws[i], xs[i], accs[0], DTYPE, T),)
+        accs = _step(accs, ws[i], xs[i], scales[i], DTYPE, W_DTYPE, T)
 
     acc = accs[0]
-    for i in gl.static_range(1, CHAINS):
+    for i in gl.static_range(1, len(accs)):
         acc += accs[i]
-    total = gl.sum(gl.convert_layout(acc, SUM), 0)
-    store_result(total, terms, bias_kind, out, (gl.program_id(2) * m + row) * out_stride + column, inside, out_kind)
+    store_result(epilogue, gl.sum(gl.convert_layout(acc, SUM), 0), terms, row, column)

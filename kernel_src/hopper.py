@@ -47,6 +47,31 @@ def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl
         )
 
 
+@gluon.constexpr_function
+def _widen_pair(source: str, result: str, dtype: gl.dtype) -> str:
+    """PTX that turns two FP8 values into two 16-bit ones, exactly."""
+    text = f"cvt.rn.f16x2.e4m3x2 {result}, {source};"
+    if dtype.is_bf16():
+        # By way of fp32: the direct conversion, which Triton would use, runs at a quarter of the speed.
+        text += f"""{{ .reg .b16 h0, h1; .reg .f32 f0, f1; mov.b32 {{h0, h1}}, {result};
+        cvt.f32.f16 f0, h0; cvt.f32.f16 f1, h1; cvt.rn.bf16x2.f32 {result}, f1, f0; }}"""
+    return text
+
+
+@gluon.jit
+def widen(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """FP8 values as 16-bit ones."""
+    return gl.inline_asm_elementwise(_widen_pair("$1", "$0", DTYPE), "=r,h", [values], gl.uint16, True, 2).to(DTYPE, bitcast=True)
+
+
+@gluon.jit
+def widen_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
+    """Words of four FP8 values, as the words of their first two and their last two in 16 bits."""
+    PAIRS: gl.constexpr = _widen_pair("a", "$0", DTYPE) + _widen_pair("b", "$1", DTYPE)
+    ASM: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; " + PAIRS + " }"
+    return gl.inline_asm_elementwise(ASM, "=r,=r,r", [words], (gl.uint32, gl.uint32), True, 1)
+
+
 @gluon.jit
 def open_mailbox(CLUSTER: gl.constexpr) -> gl.tensor:
     """Set up shared memory for one `exchange` among up to 8 blocks: a barrier, then two floats per block."""

@@ -10,6 +10,7 @@ from triton.experimental.gluon.language.amd import AMDMFMALayout
 from triton.experimental.gluon.language.amd.cdna3 import mfma
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from .hopper import widen_words
 from .targets import Target
 
 
@@ -22,48 +23,46 @@ def accumulator_layout(target: Target, dtype: gl.dtype, warps: int) -> AMDMFMALa
 
 
 @gluon.jit
-def _halve(words: gl.tensor, HALF: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
-    """Split each element along K into its two halves. This only renames registers."""
-    pairs = gl.join(words.to(HALF), (words >> HALF.primitive_bitwidth).to(HALF))
+def _interleave(even: gl.tensor, odd: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
+    """Merge two tensors along K. This only renames registers."""
+    pairs = gl.join(even, odd)
     if OPERAND == 0:
-        return pairs.reshape(words.shape[0], words.shape[1], 2 * words.shape[2])
+        return pairs.reshape(even.shape[0], even.shape[1], 2 * even.shape[2])
     else:
-        return pairs.permute(0, 1, 3, 2).reshape(words.shape[0], 2 * words.shape[1], words.shape[2])
+        return pairs.permute(0, 1, 3, 2).reshape(even.shape[0], 2 * even.shape[1], even.shape[2])
 
 
 @gluon.jit
-def _operand(words: gl.tensor, DTYPE: gl.constexpr, OPERAND: gl.constexpr, ACC: gl.constexpr) -> gl.tensor:
-    elements = _halve(words, gl.uint16, OPERAND)
+def _halve(words: gl.tensor, HALF: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
+    return _interleave(words.to(HALF), (words >> HALF.primitive_bitwidth).to(HALF), OPERAND)
+
+
+@gluon.jit
+def _operand(words: gl.tensor, DTYPE: gl.constexpr, ACC: gl.constexpr) -> gl.tensor:
+    WORDS: gl.constexpr = words.type.layout
+    elements = _halve(words, gl.uint16, WORDS.operand_index)
     if DTYPE.is_fp8():
-        elements = _halve(elements, gl.uint8, OPERAND)
-    layout: gl.constexpr = gl.DotOperandLayout(OPERAND, ACC, 128 // DTYPE.primitive_bitwidth)
-    return gl.convert_layout(elements, layout, assert_trivial=True).to(DTYPE, bitcast=True)
+        elements = _halve(elements, gl.uint8, WORDS.operand_index)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(WORDS.operand_index, ACC, WORDS.k_width * 32 // DTYPE.primitive_bitwidth)
+    return gl.convert_layout(elements, LAYOUT, assert_trivial=True).to(DTYPE, bitcast=True)
 
 
 @gluon.jit
-def _widen_fp8(words: gl.tensor) -> gl.tuple:
-    """Four FP8 values a word become two words of fp16 pairs, exactly."""
-    return gl.inline_asm_elementwise(
-        "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.rn.f16x2.e4m3x2 $0, a; cvt.rn.f16x2.e4m3x2 $1, b; }",
-        "=r,=r,r",
-        [words],
-        dtype=(gl.uint32, gl.uint32),
-        is_pure=True,
-        pack=1,
-    )
-
-
-@gluon.jit
-def multiply_add(w: gl.tensor, x: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    """acc + w @ x, where the words hold elements of type DTYPE."""
+def multiply_add(
+    w: gl.tensor, x: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr, W_DTYPE: gl.constexpr, T: gl.constexpr
+) -> gl.tensor:
+    """acc + w @ x, where the words of w hold elements of W_DTYPE, and those of x elements of DTYPE."""
     ACC: gl.constexpr = acc.type.layout
     if T.backend == "hip":
-        acc = mfma(_operand(w, DTYPE, 0, ACC), _operand(x, DTYPE, 1, ACC), acc)
+        acc = mfma(_operand(w, W_DTYPE, ACC).to(DTYPE), _operand(x, DTYPE, ACC), acc)
     elif DTYPE.is_fp8():
         # Hopper's per-warp matrix instruction has no FP8 form. Both operands are split alike, so K stays paired.
-        w_halves, x_halves = _widen_fp8(w), _widen_fp8(x)
+        w_halves, x_halves = widen_words(w, gl.float16), widen_words(x, gl.float16)
         for i in gl.static_range(2):
-            acc = mma_v2(_operand(w_halves[i], gl.float16, 0, ACC), _operand(x_halves[i], gl.float16, 1, ACC), acc)
+            acc = mma_v2(_operand(w_halves[i], gl.float16, ACC), _operand(x_halves[i], gl.float16, ACC), acc)
     else:
-        acc = mma_v2(_operand(w, DTYPE, 0, ACC), _operand(x, DTYPE, 1, ACC), acc)
+        if W_DTYPE.is_fp8():
+            low, high = widen_words(w, DTYPE)
+            w = gl.convert_layout(_interleave(low, high, 0), gl.DotOperandLayout(0, ACC, 8), assert_trivial=True)
+        acc = mma_v2(_operand(w, DTYPE, ACC), _operand(x, DTYPE, ACC), acc)
     return acc

@@ -4,8 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import abi
-from .epilogue import load_scale
+
+from .fp8 import fp8_type
 from .hopper import exchange, open_mailbox, release_next_kernel, wait_for_earlier_kernels
+from .scales import load_scale
 
 # The least dynamic scale: a row of zeros gets it, and its reciprocal is finite.
 MIN_SCALE = gl.constexpr(2.0**-126)
@@ -174,7 +176,7 @@ def rowwise(
     x = x.to(gl.pointer_type(DTYPE)) + row[:, None] * x_stride + column
     other = other.to(gl.pointer_type(DTYPE)) + row[:, None] * other_stride + column
     weight = weight.to(gl.pointer_type(DTYPE))
-    out = out.to(gl.pointer_type(gl.dtype(T.fp8) if FP8 else DTYPE)) + row[:, None].to(gl.int64) * width + column
+    out = out.to(gl.pointer_type(fp8_type(T) if FP8 else DTYPE)) + row[:, None].to(gl.int64) * width + column
     if CLUSTER > 1:
         mailbox = open_mailbox(CLUSTER)
 

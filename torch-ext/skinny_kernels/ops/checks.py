@@ -57,16 +57,17 @@ def check_writable(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is written in place, but it is an expanded view; pass {name}.contiguous()")
 
 
-def check_scale(name: str, scale: Tensor, device: torch.device, rows: Sequence[int]) -> None:
-    """fp32: one value, or one for each row of a tensor whose leading dimensions are `rows`."""
+def check_scale(name: str, scale: Tensor, device: torch.device, rows: Sequence[int], blocks: tuple[int, ...] | None = None) -> None:
+    """fp32: one value, one for each row of a tensor whose leading dimensions are `rows`, or of shape `blocks`."""
     if not isinstance(scale, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(scale).__name__}; pass torch.tensor(value, device=...)")
     check_tensor(name, scale, device)
     if scale.dtype != torch.float32:
         raise TypeError(f"{name} is {scale.dtype}, but scales are torch.float32; convert it with .float()")
-    count = math.prod(rows)
     shape = tuple(scale.shape)
-    if not (shape == (*rows, 1) or shape == tuple(rows) or shape == (count, 1) or scale.numel() == 1):
+    per_row = shape == (*rows, 1) or shape == tuple(rows) or shape == (math.prod(rows), 1)
+    if not (per_row or scale.numel() == 1 or (blocks is not None and shape == blocks)):
         raise ValueError(
             f"{name} has shape {shape}, but it must hold one value, or one per row with shape {(*rows, 1)}"
+            + ("" if blocks is None else f", or one per block of 128 with shape {blocks}")
         )

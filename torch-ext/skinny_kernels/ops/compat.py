@@ -60,7 +60,7 @@ def skinny_gemm(
 ) -> Tensor:
     """output += scale_tensor * (skinny_a @ b), and return it. A new output is fp16, and starts from zero.
 
-    `skinny_a` is (M, K), and `b` is `weight.t()`: (K, N), column-major.
+    Both are FP8. `skinny_a` is (M, K), and `b` is `weight.t()`: (K, N), column-major.
     """
     for name, matrix in (("skinny_a", skinny_a), ("b", b)):
         check_tensor(name, matrix)

@@ -1,6 +1,9 @@
 """How kernels see tensors: as rows of adjacent elements, one stride apart."""
 
-from collections.abc import Sequence
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -30,12 +33,31 @@ def row_stride(tensor: Tensor | None) -> int | None:
     return single_stride(tensor.shape[:-1], tensor.stride()[:-1])
 
 
-def scale_stride(scale: Tensor | None) -> int | None:
-    """Like `row_stride`, for one scale or a scale per row. Kernels index scales with 32 bits."""
+class ScaleStrides(NamedTuple):
+    """Element (row, k) has the scale at (row >> shift) * stride + k // 128 * k_stride."""
+
+    stride: int = 0
+    k_stride: int = 0
+    shift: int = 0
+
+
+def in_blocks(scale: Tensor | None, tensor: Tensor) -> bool:
+    """Whether a checked scale is of blocks, as against one value or one per row."""
+    if scale is None or scale.numel() == 1:
+        return False
+    return scale.numel() != math.prod(tensor.shape[:-1]) or (scale.dim() == tensor.dim() and scale.shape[-1] != 1)
+
+
+def scale_strides(scale: Tensor | None, tensor: Tensor) -> ScaleStrides | None:
+    """How a kernel indexes the scale of `tensor`, with 32 bits; None if it must be copied first."""
     if scale is None:
-        return 0
-    stride = single_stride(scale.shape, scale.stride())
-    return None if stride is None or stride * scale.numel() >= 2**31 else stride
+        return ScaleStrides()
+    if in_blocks(scale, tensor):
+        stride, k_stride = single_stride(scale.shape[:-1], scale.stride()[:-1]), scale.stride(-1)
+    else:
+        stride, k_stride = single_stride(scale.shape, scale.stride()), 0
+    reach = sum((size - 1) * step for size, step in zip(scale.shape, scale.stride(), strict=True))
+    return None if stride is None or max(reach, k_stride) >= 2**31 else ScaleStrides(stride, k_stride)
 
 
 def rows_aligned(tensor: Tensor | None) -> bool:
@@ -55,6 +77,13 @@ def per_row(scale: Tensor, rows: Sequence[int]) -> Tensor:
     return scale.reshape(1) if scale.numel() == 1 else scale.reshape(*rows, 1)
 
 
-def allocate(like: Tensor, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-    """Every output and workspace that a kernel writes comes from here, and so from torch's allocator."""
-    return like.new_empty(shape, dtype=dtype)
+def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Callable[[], Tensor]:
+    """A function that makes a new dense tensor. Every output and workspace of a plan comes from one."""
+    shape = tuple(shape)
+    strides = tuple(math.prod(shape[i + 1 :]) for i in range(len(shape)))
+    anywhere = functools.partial(torch.empty_strided, shape, strides, dtype=dtype, device=device)
+    if device.type != "cuda":
+        return anywhere
+    # The allocator of torch.compile's own code: a third of the time of `torch.empty`, on the current device only.
+    here, current_device, index = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
+    return lambda: here(shape, strides, dtype) if current_device() == index else anywhere()

@@ -1,6 +1,5 @@
 """The skinny GEMM."""
 
-import math
 from typing import Any
 
 import torch
@@ -11,7 +10,7 @@ from ..runtime.plans import plans, remember, signature
 from . import layout
 from .checks import FLOATS, FP8_LIMITS, check_native_fp8, check_rows, check_scale, check_shape, check_tensor, check_writable
 from .dispatch import register
-from .linear_plan import plan_linear, scaled_mm
+from .linear_plan import plan_linear
 
 
 def linear(
@@ -31,8 +30,10 @@ def linear(
         x: (..., K). The kernels take up to 64 rows, and torch's GEMM takes more.
         weight: (N, K), of x's dtype or FP8.
         bias: (N,), of x's dtype, the result's, or fp32.
-        x_scale: for FP8 x only, which needs it. fp32: one value, or (..., 1).
-        weight_scale: for an FP8 weight only, which needs it. fp32: one value, (N,) or (N, 1).
+        x_scale: for FP8 x only, which needs it. fp32: one value, (..., 1), or one for each 128
+            elements of a row, (..., ceil(K / 128)).
+        weight_scale: for an FP8 weight only, which needs it. fp32: one value, (N,), (N, 1), or one for
+            each 128 x 128 block, (ceil(N / 128), ceil(K / 128)).
         out_dtype: by default x's. For FP8 x it is fp16 if the bias is, and otherwise bf16.
         static_weight: a promise that `weight` was not written since the stream was last synchronised,
             nor inside the current graph. The kernel then reads it before earlier kernels end.
@@ -87,7 +88,8 @@ def _check(
         if tensor.dtype not in FP8_LIMITS and scale is not None:
             raise ValueError(f"{name}_scale is for FP8 only, but {name} is {tensor.dtype}; leave it out")
         if scale is not None:
-            check_scale(f"{name}_scale", scale, x.device, tensor.shape[:-1])
+            rows = x.shape[:-1] if name == "x" else ((weight.shape[0] + 127) // 128,)
+            check_scale(f"{name}_scale", scale, x.device, tensor.shape[:-1], (*rows, (x.shape[-1] + 127) // 128))
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype is {out_dtype}, but it must be torch.bfloat16, torch.float16 or torch.float32")
     if bias is not None:
@@ -96,6 +98,17 @@ def _check(
         dtype = _result_dtype(x, bias, out_dtype)
         if bias.dtype not in FLOATS or bias.dtype not in (x.dtype, dtype, torch.float32):
             raise TypeError(f"bias is {bias.dtype} but the result is {dtype}; convert it with .to({dtype})")
+
+
+def _real(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype, block_rows: int) -> Tensor:
+    """Stored values times their scales."""
+    if scale is None:
+        return tensor.to(dtype)
+    if not layout.in_blocks(scale, tensor):
+        return tensor.to(dtype) * layout.per_row(scale, tensor.shape[:-1])
+    if block_rows > 1:
+        scale = scale.repeat_interleave(block_rows, 0)[: tensor.shape[0]]
+    return tensor.to(dtype) * scale.repeat_interleave(128, -1)[..., : tensor.shape[-1]]
 
 
 def _reference(
@@ -111,17 +124,12 @@ def _reference(
     if x.dtype == weight.dtype == dtype and x_scale is None and (bias is None or bias.dtype == dtype):
         return torch.nn.functional.linear(x, weight, bias).to(dtype).contiguous()
     wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-    x, weight = x.to(wide), weight.to(wide)
-    if x_scale is not None:
-        x = x * layout.per_row(x_scale, x.shape[:-1])
-    if weight_scale is not None:
-        weight = weight * layout.per_row(weight_scale, weight.shape[:-1])
-    y = torch.nn.functional.linear(x, weight)
+    y = torch.nn.functional.linear(_real(x, x_scale, wide, 1), _real(weight, weight_scale, wide, 128))
     return (y if bias is None else y + bias).to(dtype).contiguous()
 
 
 def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    return layout.allocate(x, (*x.shape[:-1], weight.shape[0]), _result_dtype(x, bias, args[2]))
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=_result_dtype(x, bias, args[2]))
 
 
 def _run(
@@ -133,49 +141,51 @@ def _run(
     out_dtype: torch.dtype | None,
     static_weight: bool,
     split_k: int | None,
-    in_place: bool = False,
+    output: Tensor | None = None,
 ) -> Tensor:
-    """With `in_place`, the bias is a matrix that receives the result, and the caller has checked the arguments."""
+    """The result, or with `output`, whose caller has checked the arguments, the sum of the two, in place if it can."""
     key = (
         signature(x),
         signature(weight),
-        signature(bias),
-        signature(x_scale),
-        signature(weight_scale),
+        bias is not None and signature(bias),
+        x_scale is not None and signature(x_scale),
+        weight_scale is not None and signature(weight_scale),
+        output is not None and signature(output),
         out_dtype,
         static_weight,
         split_k,
-        in_place,
     )
     plan = plans.get(key)
-    if plan is None or plan.gemm is None:
-        tensors: list[Any] = [x, weight, bias, x_scale, weight_scale]
-        if plan is None:
-            if not in_place:
-                _check(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
-            dtype = _result_dtype(x, bias, out_dtype)
-            plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k))
-        if plan.copies:
-            dense: Any = [layout.dense_copy(t) if i in plan.copies else t for i, t in enumerate(tensors)]
-            return _run(*(*dense, out_dtype, static_weight, split_k, in_place))
-        if plan.gemm is None:
-            if math.prod(plan.shape) * x.shape[-1]:
-                take(plan.route, x.device)
-            by_torch = scaled_mm if plan.route.path == "vendor" and x_scale is not None else _reference
-            return by_torch(x, weight, bias, x_scale, weight_scale, plan.dtype)
-    route, shape, dtype, gemm, sum_splits, workspace_floats, _ = plan
+    if plan is None:
+        if output is None:
+            _check(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
+        dtype = _result_dtype(x, bias, out_dtype)
+        plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output))
+    route, gemm, new_output, sum_splits, new_workspace, vendor, copies = plan
+    if copies:
+        tensors: Any = x, weight, bias, x_scale, weight_scale, output
+        x, weight, bias, x_scale, weight_scale, output = (
+            layout.dense_copy(t) if i in copies else t for i, t in enumerate(tensors)
+        )
+        return _run(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k, output)
+    if gemm is None and vendor is None:
+        if x.numel() and weight.numel():
+            take(route, x.device)
+        return _reference(x, weight, bias if output is None else output, x_scale, weight_scale, out_dtype)
     if recorders:
         take(route, x.device)
-    out = bias if in_place and bias is not None else layout.allocate(x, shape, dtype)
+    if vendor is not None:
+        return vendor(x, weight, bias, x_scale, weight_scale)
+    out = new_output() if output is None else output
     bias_at = 0 if bias is None else bias.data_ptr()
     x_scale_at = 0 if x_scale is None else x_scale.data_ptr()
     weight_scale_at = 0 if weight_scale is None else weight_scale.data_ptr()
     if sum_splits is None:
         gemm(x.data_ptr(), weight.data_ptr(), out.data_ptr(), bias_at, x_scale_at, weight_scale_at)
     else:
-        partials = layout.allocate(x, (workspace_floats,), torch.float32)
-        gemm(x.data_ptr(), weight.data_ptr(), partials.data_ptr(), 0, 0, 0)
-        sum_splits(partials.data_ptr(), out.data_ptr(), bias_at, x_scale_at, weight_scale_at)
+        partials = new_workspace()
+        gemm(x.data_ptr(), weight.data_ptr(), partials.data_ptr(), 0, x_scale_at, weight_scale_at)
+        sum_splits(partials.data_ptr(), out.data_ptr(), bias_at)
     return out
 
 
@@ -191,6 +201,8 @@ _linear = register(
 
 def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
     _check_operands("skinny_a", skinny_a, "b.t()", weight, split_k)
+    if skinny_a.dtype not in FP8_LIMITS:
+        raise TypeError(f"skinny_a is {skinny_a.dtype}, but it must be FP8; quantise it with quantize_fp8, or call linear")
     check_scale("scale_tensor", scale_tensor, skinny_a.device, skinny_a.shape[:-1])
     check_tensor("output", output, skinny_a.device)
     check_rows("output", output)
@@ -204,7 +216,7 @@ def _reference_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, spl
 
 def _run_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
     _check_add(x, weight, output, scale, split_k)
-    result = _run(x, weight, output, scale, None, output.dtype, False, split_k, in_place=True)
+    result = _run(x, weight, None, scale, None, output.dtype, False, split_k, output)
     if result is output:
         torch._C._increment_version((output,))
     else:

@@ -1,28 +1,38 @@
 """Decides how one `linear` call runs: on which path, and with which launches."""
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.choice import ceil_div, choose_gemm, workspace_bytes
-from ..runtime.launch import Launch
+from ..runtime.gemm_choice import Choice, Problem, choose_gemm
+from ..runtime.launch import Launch, ceil_div
 from ..runtime.paths import Route
-from . import layout
+from . import layout, linear_vendor
 
 MOST_ROWS = 64
 
 
 class Plan(NamedTuple):
     route: Route
-    shape: tuple[int, ...]
-    dtype: torch.dtype
     gemm: Launch | None = None
+    new_output: Any = None
     sum_splits: Launch | None = None
-    workspace_floats: int = 0
+    new_workspace: Any = None
+    vendor: Callable[..., Tensor] | None = None  # takes x, weight, bias and the two scales
     copies: tuple[int, ...] = ()  # positions of the arguments that must be made dense first; never the weight
+
+
+def problem_of(
+    x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tensor | None, static_weight: bool
+) -> Problem:
+    blocks = x.dtype != weight.dtype or layout.in_blocks(x_scale, x) or layout.in_blocks(weight_scale, weight)
+    dtypes = layout.KERNEL_DTYPES[x.dtype], layout.KERNEL_DTYPES[weight.dtype]
+    n, k = weight.shape
+    return Problem(*dtypes, "blocks" if blocks else "outer", math.prod(x.shape[:-1]), n, k, bool(static_weight))
 
 
 def plan_linear(
@@ -34,91 +44,79 @@ def plan_linear(
     dtype: torch.dtype,
     static_weight: bool,
     split_k: int | None,
+    output: Tensor | None,
 ) -> Plan:
     m, (n, k) = math.prod(x.shape[:-1]), weight.shape
-    shape = (*x.shape[:-1], n)
     gpu = devices.gpu_of(x.device)
     if gpu is None:
-        return Plan(Route("linear", "fallback", f"no binaries for {x.device}"), shape, dtype)
-    kinds = gpu.manifest.kinds
-    types_fit = x.dtype == weight.dtype and x.dtype in layout.KERNEL_DTYPES and dtype in kinds
-    if not types_fit or not 0 < m * n * k or max(m << 8, n, k) >= 2**30:
-        reason = f"no kernel for {x.dtype} x {weight.dtype} -> {dtype} at {m}x{n}x{k}"
-        return Plan(Route("linear", "fallback", reason), shape, dtype)
-    if m > MOST_ROWS and _vendor_takes(x, weight, bias, x_scale, weight_scale, dtype):
-        return Plan(Route("linear", "vendor", f"more than {MOST_ROWS} rows"), shape, dtype)
+        return Plan(Route("linear", "fallback", f"no binaries for {x.device}"))
+    if (
+        x.dtype not in layout.KERNEL_DTYPES
+        or dtype not in gpu.manifest.kinds
+        or not gpu.manifest.select(weight=layout.KERNEL_DTYPES[weight.dtype])
+        or m * n * k == 0
+        or max(m << 11, n, k) >= 2**30  # what grids and 32-bit indices reach
+    ):
+        return Plan(Route("linear", "fallback", f"no kernel for {x.dtype} x {weight.dtype} -> {dtype}, {m}x{n}x{k}"))
+
+    problem = problem_of(x, weight, x_scale, weight_scale, static_weight)
+    vendor = linear_vendor.native(x, weight, bias, x_scale, weight_scale, dtype) if output is None else None
+    if m > MOST_ROWS and vendor is not None:
+        return Plan(Route("linear", "vendor", f"more than {MOST_ROWS} rows"), vendor=vendor)
     if not layout.rows_aligned(weight):
         reason = "the weight's rows are not runs of memory that start and end on multiples of 16 bytes"
-        return Plan(Route("linear", "fallback", reason), shape, dtype)
+        return Plan(Route("linear", "fallback", reason))
 
-    strides = {
-        0: layout.row_stride(x) if layout.rows_aligned(x) else None,
-        2: layout.row_stride(bias),
-        3: layout.scale_stride(x_scale),
-        4: layout.scale_stride(weight_scale),
-    }
-    if copies := tuple(i for i, stride in strides.items() if stride is None):
-        return Plan(Route("linear", "kernel", "after a copy"), shape, dtype, copies=copies)
-    x_stride, bias_stride, x_scale_stride, weight_scale_stride = (stride or 0 for stride in strides.values())
+    x_scales, weight_scales = layout.scale_strides(x_scale, x), layout.scale_strides(weight_scale, weight)
+    usable = (
+        layout.rows_aligned(x),
+        True,
+        layout.row_stride(bias) is not None,
+        x_scales is not None,
+        weight_scales is not None,
+        output is None or (layout.row_stride(output) is not None and output.data_ptr() % 16 == 0),
+    )
+    if x_scales is None or weight_scales is None or not all(usable):
+        return Plan(Route("linear", "kernel", "after a copy"), copies=tuple(i for i, ok in enumerate(usable) if not ok))
+    if layout.in_blocks(weight_scale, weight):
+        weight_scales = weight_scales._replace(shift=7)  # 128 rows share a scale
+    if m > MOST_ROWS and output is None and linear_vendor.can_dequantize(x, weight, bias, dtype):
+        sliced = linear_vendor.Dequantizing(gpu, x, x_scales, weight, weight_scales, dtype)
+        return Plan(Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices"), vendor=sliced)
 
-    size = x.element_size()
-    choice = choose_gemm(gpu, layout.KERNEL_DTYPES[x.dtype], m, n, k * size, split_k)
-    splits = choice.grid[2]
-    values: dict[str, Any] = {
-        "x_stride": x_stride * size,
-        "weight_stride": (layout.row_stride(weight) or 0) * size,
-        "out_stride": bias_stride or n,  # only a bias that is the output has a row stride
-        "bias_stride": bias_stride,
-        "m": m,
-        "n": n,
-        "k_bytes": k * size,
-        "split_bytes": choice.split_bytes,
-        "prefetch_bytes": choice.prefetch_bytes,
-        "splits": splits,
-        "x_scale_stride": x_scale_stride,
-        "weight_scale_stride": weight_scale_stride,
-        "bias_kind": 0 if bias is None else kinds[bias.dtype],
-        "out_kind": kinds[dtype],
-        "static_weight": bool(static_weight),
+    out_stride = n if output is None else layout.row_stride(output) or 0
+    choice = choose_gemm(gpu, problem, split_k, wide_stores=(n | out_stride) % 8 == 0, has_vendor=vendor is not None)
+    if choice is None:
+        return Plan(Route("linear", "vendor", "faster at this size"), vendor=vendor)
+    values = {
+        "x_stride": (layout.row_stride(x) or 0) * x.element_size(),
+        "weight_stride": (layout.row_stride(weight) or 0) * weight.element_size(),
+        "out_stride": out_stride,
+        "x_scale_stride": x_scales.stride,
+        "x_scale_k_stride": x_scales.k_stride,
+        "weight_scale_stride": weight_scales.stride,
+        "weight_scale_k_stride": weight_scales.k_stride,
+        "weight_scale_shift": weight_scales.shift,
+        "bias_kind": 0 if bias is None else gpu.manifest.kinds[bias.dtype],
+        "out_kind": gpu.manifest.kinds[dtype],
+        "accumulate": output is not None,
     }
-    if splits == 1:
-        route = Route("linear", "kernel", choice.variant.name)
-        return Plan(route, shape, dtype, Launch(gpu, choice.variant, choice.grid, **values))
-    raw_sums = {"out_stride": n, "bias_kind": 0, "out_kind": kinds[torch.float32]}
-    (adder,) = (variant for variant in gpu.manifest.variants if variant.kernel == "sum_splits")
+    plan = _launches(gpu, problem, choice, values, x.device)
+    return plan._replace(new_output=layout.allocator((*x.shape[:-1], n), dtype, x.device))
+
+
+def _launches(gpu: devices.Gpu, p: Problem, choice: Choice, values: dict[str, int], device: torch.device) -> Plan:
+    route = Route("linear", "kernel", str(choice))
+    grid = choice.grid(p)
+    values |= {"m": p.m, "n": p.n, "k_bytes": p.k_bytes, "static_weight": p.static_weight, "splits": grid[2]}
+    values |= {"split_bytes": choice.split_bytes(p), "block_rows": choice.block_rows, "stagger": 0}
+    if grid[2] == 1:
+        return Plan(route, Launch(gpu, choice.variant, grid, **values))
+    partials = {"out_stride": p.n, "bias_kind": 0, "out_kind": gpu.manifest.kinds[torch.float32], "accumulate": 0}
+    adder = gpu.manifest.only("sum_splits")
     return Plan(
-        Route("linear", "kernel", f"{choice.variant.name} in {splits} splits"),
-        shape,
-        dtype,
-        Launch(gpu, choice.variant, choice.grid, **values | raw_sums),
-        Launch(gpu, adder, (ceil_div(n, adder.params["block_n"]), m, 1), **values),
-        workspace_bytes(m, n, splits) // 4,
+        route,
+        Launch(gpu, choice.variant, grid, **values | partials),
+        sum_splits=Launch(gpu, adder, (ceil_div(p.n, adder.params["block_n"]), p.m, 1), **values),
+        new_workspace=layout.allocator((choice.workspace_bytes(p) // 4,), torch.float32, device),
     )
-
-
-def _vendor_takes(
-    x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Tensor | None, weight_scale: Tensor | None, dtype: torch.dtype
-) -> bool:
-    """Whether torch has a GEMM for exactly this. If not, the kernels take any number of rows."""
-    if bias is not None and (bias.dtype != dtype or bias.dim() != 1):
-        return False
-    if x_scale is None or weight_scale is None:
-        return x_scale is None and x.dtype == dtype
-    per_tensor = x_scale.numel() == weight_scale.numel() == 1
-    return (
-        x.device.type == "cuda"
-        and dtype in ((torch.bfloat16, torch.float16) if per_tensor else (torch.bfloat16,))
-        and weight.shape[0] % 16 == 0
-        and all(t.is_contiguous() and layout.rows_aligned(t) for t in (x, weight, bias) if t is not None)
-    )
-
-
-def scaled_mm(x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Any, weight_scale: Any, dtype: torch.dtype) -> Tensor:
-    """torch's FP8 GEMM, which takes two single scales or two aligned vectors of them."""
-    rows = x.flatten(0, -2)
-    if x_scale.numel() == weight_scale.numel() == 1:
-        scales = x_scale.reshape(()), weight_scale.reshape(())
-    else:
-        scales = x_scale.reshape(-1, 1).expand(len(rows), 1), weight_scale.reshape(1, -1).expand(1, len(weight))
-    a, b = (s if s.is_contiguous() and s.data_ptr() % 16 == 0 else layout.dense_copy(s) for s in scales)
-    return torch._scaled_mm(rows, weight.t(), a, b, bias, out_dtype=dtype).unflatten(0, x.shape[:-1])

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.choice import choose_rowwise
+from ..runtime.row_choice import choose_rowwise
 from ..runtime.launch import Launch
 from ..runtime.paths import Route, recorders, take
 from ..runtime.plans import plans, remember, signature
@@ -28,9 +28,9 @@ MIN_SCALE = 2.0**-126
 
 class _Plan(NamedTuple):
     route: Route
-    shape: tuple[int, ...]
-    dtype: torch.dtype
     launch: Launch | None = None
+    new_output: Any = None
+    half: int = 0  # bytes from the gate to `up`, where both are in x
     copies: tuple[int, ...] = ()  # positions of the arguments whose strides the kernel cannot follow
     reach: int = 0  # x and a residual that start closer than this many bytes may overlap
 
@@ -40,7 +40,7 @@ def quantized(op: Callable[..., Tensor], name: str, x: Tensor, scale: Tensor | N
     if scale is not None:
         return op(x, scale, None, *rest), scale
     check_tensor(name, x)
-    row_scale = layout.allocate(x, (*x.shape[:-1], 1), torch.float32)
+    row_scale = x.new_empty((*x.shape[:-1], 1), dtype=torch.float32)
     return op(x, None, row_scale, *rest), row_scale
 
 
@@ -67,7 +67,8 @@ def define(
             raise ValueError("scale and row_scale were both given; pass one of them")
 
     def fake(x: Tensor, *args: Any) -> Tensor:
-        return layout.allocate(x, *output(x, *args))
+        shape, dtype = output(x, *args)
+        return x.new_empty(shape, dtype=dtype)
 
     def reference(x: Tensor, scale: Tensor | None, row_scale: Tensor | None, *rest: Any) -> Tensor:
         y = formula(x, *rest)
@@ -99,20 +100,20 @@ def define(
             if plan.copies:
                 return run_on_copies(args, plan.copies)
             if plan.launch is None:
-                if math.prod(plan.shape):
+                if x.numel():
                     take(plan.route, x.device)
                 return reference(*args)
-        route, shape, dtype, launch, _, reach = plan
+        route, launch, new_output, half, _, reach = plan
         x_at = x.data_ptr()
         if other is not None:
             other_at = other.data_ptr()
             if -reach < x_at - other_at < reach:
                 return run_on_copies([x, scale, row_scale, other, weight, *options], (0,))
         else:
-            other_at = x_at + 2 * shape[-1] if kernel_op == "silu_mul" else 0
+            other_at = half and x_at + half
         if recorders:
             take(route, x.device)
-        out = layout.allocate(x, shape, dtype)
+        out = new_output()
         launch(
             x_at,
             other_at,
@@ -161,16 +162,17 @@ def _plan(
     rows, width = math.prod(shape[:-1]), shape[-1]
     if gpu is None or x.dtype not in layout.KERNEL_DTYPES or rows * width == 0 or max(rows, width) >= 2**30:
         reason = f"no binaries for {x.device}" if gpu is None else f"no kernel for {x.dtype} of shape {tuple(x.shape)}"
-        return _Plan(Route(name, "fallback", reason), shape, dtype)
+        return _Plan(Route(name, "fallback", reason))
+    scales = layout.scale_strides(scale, x)
     strides = (
         layout.row_stride(x),
-        layout.scale_stride(scale),
+        None if scales is None else scales.stride,
         0 if row_scale is None or row_scale.is_contiguous() else None,
         layout.row_stride(other),
         layout.row_stride(weight),
     )
     if copies := tuple(i for i, stride in enumerate(strides) if stride is None):
-        return _Plan(Route(name, "kernel", "after a copy"), shape, dtype, copies=copies)
+        return _Plan(Route(name, "kernel", "after a copy"), copies=copies)
     x_stride, scale_stride, _, other_stride, _ = (stride or 0 for stride in strides)
     variant, grid = choose_rowwise(
         gpu,
@@ -197,4 +199,6 @@ def _plan(
         offset=offset,
     )
     reach = 2 * ((rows - 1) * max(x_stride, other_stride) + width) if kernel_op == "norm" else 0
-    return _Plan(Route(name, "kernel", variant.name), shape, dtype, launch, reach=reach)
+    half = 2 * width if kernel_op == "silu_mul" else 0
+    new_output = layout.allocator(shape, dtype, x.device)
+    return _Plan(Route(name, "kernel", variant.name), launch, new_output, half, reach=reach)

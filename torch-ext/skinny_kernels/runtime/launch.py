@@ -9,6 +9,12 @@ from .drivers import Grid
 from .manifest import Variant
 from .plans import forced
 
+MOST_BLOCKS = 65535  # along a grid's second and third axes
+
+
+def ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
 
 class Launch(threading.local):
     """A variant with its grid and every argument but the pointers. Call it with those, in the kernel's order.

@@ -52,6 +52,10 @@ class Manifest:
         """The variants that were compiled with all of these parameters."""
         return [variant for variant in self.variants if params.items() <= variant.params.items()]
 
+    def only(self, kernel: str, **params: Any) -> Variant:
+        (variant,) = (variant for variant in self.select(**params) if variant.kernel == kernel)
+        return variant
+
 
 def built_targets() -> list[str]:
     return sorted(path.parent.name for path in BINARIES.glob("*/manifest.json"))

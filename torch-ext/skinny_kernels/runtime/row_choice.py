@@ -1,18 +1,10 @@
-"""Which variant runs a call, on what grid: list, filter, rank."""
-
-from typing import NamedTuple
+"""Which variant runs a row op, on what grid: list, filter, rank."""
 
 from .devices import Gpu
 from .drivers import Grid
+from .launch import MOST_BLOCKS, ceil_div
 from .manifest import Variant
 from .plans import forced
-
-WORKSPACE_CAP = 128 << 20
-_MOST_BLOCKS = 65535  # along a grid's second and third axes
-
-
-def ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
 
 
 def _narrow(variants: list[Variant]) -> list[Variant]:
@@ -42,28 +34,5 @@ def choose_rowwise(
     p = variant.params
     parts = ceil_div(width, p["block"]) if p["span"] == "piece" else p["cluster"]
     tiles = ceil_div(rows, p["rows"])
-    layers = ceil_div(tiles, _MOST_BLOCKS)
+    layers = ceil_div(tiles, MOST_BLOCKS)
     return variant, (parts, ceil_div(tiles, layers), layers)
-
-
-class GemmChoice(NamedTuple):
-    variant: Variant
-    grid: Grid  # N tiles, M tiles, splits
-    split_bytes: int
-    prefetch_bytes: int
-
-
-def workspace_bytes(m: int, n: int, splits: int) -> int:
-    """Split-K keeps one fp32 result per split."""
-    return 4 * splits * m * n if splits > 1 else 0
-
-
-def choose_gemm(gpu: Gpu, dtype: str, m: int, n: int, k_bytes: int, split_k: int | None) -> GemmChoice:
-    candidates = _narrow([v for v in gpu.manifest.select(dtype=dtype) if "block_m" in v.params])
-    variant = min(candidates, key=lambda v: (ceil_div(m, v.params["block_m"]), v.params["block_m"]))
-    splits = min(split_k or 1, _MOST_BLOCKS, max(1, WORKSPACE_CAP // (workspace_bytes(m, n, 2) // 2)))
-    # Whole cache lines to a split, and no split left empty.
-    split_bytes = ceil_div(k_bytes, 128 * splits) * 128
-    p = variant.params
-    grid = ceil_div(n, p["block_n"]), ceil_div(m, p["block_m"]), ceil_div(k_bytes, split_bytes)
-    return GemmChoice(variant, grid, split_bytes, 0)

@@ -1,0 +1,136 @@
+"""The GEMM's kernels: one that hands each block's tile to a main loop, and one that ends a split-K GEMM."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from . import abi
+from .epilogue import Epilogue, load_terms, store_result
+from .fp8 import fp8_type
+from .gemm_direct import direct_loop
+from .gemm_staged import staged_loop
+from .hopper import release_next_kernel, wait_for_earlier_kernels
+from .scales import Scales
+
+
+class Operand(NamedTuple):
+    """A block's share of x or of the weight."""
+
+    first: gl.tensor  # its first byte
+    stride: gl.tensor  # in bytes
+    first_row: gl.tensor
+    rows: gl.tensor
+
+
+class Tile(NamedTuple):
+    x: Operand
+    weight: Operand
+    first_k: gl.tensor
+    depth: gl.tensor  # how many elements along K
+    static_weight: gl.tensor
+    stagger: gl.tensor
+
+
+@gluon.jit
+def gemm_skinny(
+    x: abi.Pointer16,
+    weight: abi.Pointer16,
+    out: abi.Pointer16,
+    bias: abi.Pointer,
+    x_scale: abi.Pointer,
+    weight_scale: abi.Pointer,
+    x_stride: abi.Long16x,
+    weight_stride: abi.Long16x,
+    out_stride: abi.Long,
+    m: abi.Int,
+    n: abi.Int,
+    k_bytes: abi.Int16x,
+    split_bytes: abi.Int16x,
+    block_rows: abi.Int,
+    stagger: abi.Int,
+    x_scale_stride: abi.Int,
+    x_scale_k_stride: abi.Int,
+    weight_scale_stride: abi.Int,
+    weight_scale_k_stride: abi.Int,
+    weight_scale_shift: abi.Int,
+    bias_kind: abi.Int,
+    out_kind: abi.Int,
+    accumulate: abi.Int,
+    static_weight: abi.Int,
+    T: gl.constexpr,
+    LOOP: gl.constexpr,
+    DTYPE: gl.constexpr,
+    WEIGHT: gl.constexpr,
+    SCALES: gl.constexpr,
+    BLOCK_M: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+    SLICE_BYTES: gl.constexpr,
+    DEPTH: gl.constexpr,
+) -> None:
+    """out[split] = x[:, part] @ weight[:, part].T, scaled and biased, on a grid of (N tiles, M tiles, splits).
+
+    A block takes `block_rows` rows of the weight, at most BLOCK_N: any number, so that the blocks can fill the
+    GPU evenly. Sizes along K are in bytes of the weight, and the strides of x and the weight are in bytes.
+    With several splits, `out` is fp32 (splits, m, n).
+
+    x is of DTYPE, and so is the weight, unless WEIGHT is "fp8". SCALES says where scales are applied:
+
+    outer   once, to the sums: one per row of x and of the weight
+    blocks  to each 128 elements along K, which must then be one slice
+    """
+    release_next_kernel(T)
+    W_SHIFT: gl.constexpr = 0 if WEIGHT == "fp8" else 1
+    if LOOP == "staged":
+        # Its large tiles need wide stores. The runtime promises multiples of 8; this tells the compiler.
+        n, block_rows, out_stride = (n >> 3) * 8, (block_rows >> 3) * 8, (out_stride >> 3) * 8
+    first_n, first_m = gl.program_id(0) * block_rows, gl.program_id(1) * BLOCK_M
+    end_n = gl.minimum(first_n + block_rows, n)
+    start = gl.program_id(2) * split_bytes
+    x_start = (start >> W_SHIFT) * (DTYPE.primitive_bitwidth // 8)
+    tile = Tile(
+        Operand(x + first_m * x_stride + x_start, x_stride, first_m, m - first_m),
+        Operand(weight + first_n * weight_stride + start, weight_stride, first_n, end_n - first_n),
+        start >> W_SHIFT,
+        gl.minimum(split_bytes, k_bytes - start) >> W_SHIFT,
+        static_weight,
+        stagger * gl.program_id(0),
+    )
+    x_scales = Scales(x_scale, x_scale_stride, x_scale_k_stride, 0)
+    weight_scales = Scales(weight_scale, weight_scale_stride, weight_scale_k_stride, weight_scale_shift)
+    out += gl.program_id(2) * m * n * 4
+    epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, x_scales, weight_scales, m, end_n)
+    W_DTYPE: gl.constexpr = fp8_type(T) if WEIGHT == "fp8" else DTYPE
+    MAIN_LOOP: gl.constexpr = direct_loop if LOOP == "direct" else staged_loop
+    MAIN_LOOP(tile, epilogue, T, DTYPE, W_DTYPE, SCALES == "blocks", BLOCK_M, BLOCK_N, SLICE_BYTES >> W_SHIFT, DEPTH)
+
+
+@gluon.jit
+def sum_splits(
+    partials: abi.Pointer16,
+    out: abi.Pointer,
+    bias: abi.Pointer,
+    out_stride: abi.Long,
+    m: abi.Int,
+    n: abi.Int,
+    splits: abi.Int,
+    bias_kind: abi.Int,
+    out_kind: abi.Int,
+    accumulate: abi.Int,
+    T: gl.constexpr,
+    BLOCK_N: gl.constexpr,
+) -> None:
+    """out = the sum of scaled fp32 partials (splits, m, n), in that order, plus the bias. The grid is (N tiles, m)."""
+    release_next_kernel(T)
+    row = gl.program_id(1)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1], [T.warp_size], [gl.num_warps()], [0])
+    column = gl.program_id(0) * BLOCK_N + gl.arange(0, BLOCK_N, LAYOUT)
+    at = partials.to(gl.pointer_type(gl.float32)) + row * n + column
+    epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, (), (), m, n)
+    wait_for_earlier_kernels(T)
+    terms = load_terms(epilogue, row, column, False, T)
+    acc = gl.zeros([BLOCK_N], gl.float32, LAYOUT)
+    for first in range(0, splits, 8):
+        for i in gl.static_range(8):  # unrolled, so that the loads overlap
+            acc += gl.load(at + (first + i) * (m * n), (column < n) & (first + i < splits), 0.0)
+    store_result(epilogue, acc, terms, row, column)

@@ -1,48 +1,148 @@
 """The variants that each target gets. Sparse on purpose: sizes, strides and cheap options are run-time arguments."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 from .compiler import Variant
 from .dequantize import dequantize
 from .gemm import gemm_skinny, sum_splits
+from .gemm_staged import PRODUCER_WARPS
 from .rowwise import rowwise
 from .targets import Target
 
+HALVES = ("bf16", "fp16")
+
+
+class Tile(NamedTuple):
+    loop: str
+    block_m: int
+    block_n: int
+    warps: int
+    slice_bytes: int
+    depth: int
+    blocks_per_unit: int | None = None  # caps the registers so that this many fit; the staged loop needs it
+
+
+def direct(block_m: int, block_n: int, *, warps: int, slice_bytes: int = 128, depth: int = 1) -> Tile:
+    return Tile("direct", block_m, block_n, warps, slice_bytes, depth)
+
+
+def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fit: int = 2) -> Tile:
+    return Tile("staged", block_m, block_n, max(4, block_n // 16), slice_bytes, depth, fit)
+
+
+# Tiles by the kind of GEMM: x and weight of one type with outer scales ("plain"); an FP8 weight with 16-bit x and
+# outer scales ("widening"); an FP8 weight with block scales, whose tiles serve the kind before it too.
+HOPPER_TILES = {
+    "plain": [
+        direct(8, 16, warps=8, slice_bytes=256),
+        direct(8, 16, warps=8, slice_bytes=256, depth=2),
+        direct(8, 16, warps=16, slice_bytes=256),
+        direct(8, 32, warps=8, slice_bytes=256),
+        direct(16, 16, warps=16),
+        staged(8, 16, depth=4),
+        staged(8, 32, depth=3, fit=3),
+        staged(8, 32, depth=5),
+        staged(8, 64, depth=6),
+        staged(16, 16, depth=3),
+        staged(16, 32, depth=4),
+        staged(16, 64, depth=5),
+        staged(32, 32, depth=7, slice_bytes=128),
+        staged(32, 32, depth=6, fit=1),
+        staged(32, 64, depth=4),
+        staged(32, 64, depth=8, fit=1),
+        staged(32, 128, depth=5, fit=1),
+        staged(64, 32, depth=4, fit=1),
+        staged(64, 64, depth=3),
+        staged(64, 64, depth=7, fit=1),
+        staged(64, 128, depth=4, fit=1),
+    ],
+    "widening": [
+        direct(8, 16, warps=4, slice_bytes=256),
+        direct(8, 16, warps=8),
+        direct(8, 16, warps=8, slice_bytes=256),
+        direct(8, 16, warps=16),
+        direct(8, 16, warps=16, slice_bytes=256),
+        direct(8, 32, warps=16),
+    ],
+    "blocks": [
+        direct(8, 16, warps=4, depth=2),
+        direct(8, 16, warps=8, depth=2),
+        direct(8, 16, warps=16, depth=2),
+        direct(16, 16, warps=8),
+        staged(8, 32, depth=4),
+        staged(16, 32, depth=3),
+        staged(16, 64, depth=4),
+        staged(32, 64, depth=3),
+        staged(64, 64, depth=4, slice_bytes=128),
+        staged(64, 128, depth=6, slice_bytes=128, fit=1),
+    ],
+}
+# AMD has no staged loop: its compute units have 512 KB of registers and 64 KB of LDS, so the queue is in registers.
+_AMD_TILES = [
+    direct(16, 16, warps=4, depth=2),
+    direct(16, 16, warps=8, depth=2),
+    direct(16, 16, warps=16, depth=2),
+    direct(16, 32, warps=8, depth=2),
+    direct(32, 32, warps=8),
+    direct(32, 64, warps=4),
+    direct(64, 32, warps=4),
+    direct(64, 64, warps=4),
+]
+AMD_TILES = {"plain": _AMD_TILES, "widening": [], "blocks": [_AMD_TILES[i] for i in (0, 1, 4, 6)]}
+
 
 def catalogue(target: Target) -> list[Variant]:
-    variants = [*_gemm(target), *_rowwise(target)]
+    variants = [*_gemms(target), *_row_kernels(target)]
+    variants.append(Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128}))
+    variants += [Variant(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
     return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("WEIGHT") == "fp8")]
 
 
-def _gemm(target: Target) -> Iterator[Variant]:
-    formats = [("bf16", "bf16", "outer"), ("fp16", "fp16", "outer"), ("fp8", "fp8", "outer")]
-    formats += [("bf16", "fp8", "blocks"), ("fp16", "fp8", "blocks"), ("fp8", "fp8", "blocks")]
-    for dtype, weight, scales in formats:
-        if target.backend == "cuda":
-            tiles = [("direct", 8, 16, 8, 128, 2), ("staged", 16, 32, 4, 128, 4), ("staged", 64, 64, 4, 128, 4)]
-        else:
-            tiles = [("direct", 16, 16, 8, 128, 2), ("direct", 32, 32, 4, 128, 2), ("direct", 64, 32, 4, 128, 1)]
-        for loop, block_m, block_n, warps, slice_bytes, depth in tiles:
-            params = {"LOOP": loop, "DTYPE": dtype, "WEIGHT": weight, "SCALES": scales, "BLOCK_M": block_m}
-            yield Variant(gemm_skinny, warps, params | {"BLOCK_N": block_n, "SLICE_BYTES": slice_bytes, "DEPTH": depth})
-    for dtype in ("bf16", "fp16"):
-        yield Variant(dequantize, 4, {"DTYPE": dtype, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024})
-    yield Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128})
+def _gemms(target: Target) -> Iterator[Variant]:
+    tiles = HOPPER_TILES if target.backend == "cuda" else AMD_TILES
+    formats = [(dtype, dtype, "outer", "plain") for dtype in (*HALVES, "fp8")]
+    formats += [(dtype, "fp8", "outer", "widening") for dtype in HALVES]
+    formats += [(dtype, "fp8", "blocks", "blocks") for dtype in (*HALVES, "fp8")]
+    for dtype, weight, scales, kind in formats:
+        for tile in tiles[kind]:
+            params = {"LOOP": tile.loop, "DTYPE": dtype, "WEIGHT": weight, "SCALES": scales}
+            sizes = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "SLICE_BYTES": tile.slice_bytes}
+            options = {}
+            if tile.blocks_per_unit:
+                threads = (tile.warps + PRODUCER_WARPS.value) * target.warp_size
+                options["maxnreg"] = min(248, 65536 // (threads * tile.blocks_per_unit) // 8 * 8)
+            yield Variant(gemm_skinny, tile.warps, {**params, **sizes, "DEPTH": tile.depth}, options)
 
 
-def _rowwise(target: Target) -> Iterator[Variant]:
-    def variant(op: str, fp8: bool, span: str, block: int, threads: int, rows: int = 1, cluster: int = 1, aligned: bool = True) -> Variant:
-        params = {"OP": op, "DTYPE": dtype, "FP8": fp8, "ROWS": rows, "BLOCK": block, "SPAN": span}
-        return Variant(rowwise, threads // target.warp_size, params | {"CLUSTER": cluster, "ALIGNED": aligned})
+class RowTile(NamedTuple):
+    span: str
+    block: int
+    threads: int
+    rows: int = 1
+    cluster: int = 1
+    aligned: bool = True
 
-    for dtype in ("bf16", "fp16"):
-        for op, fp8 in (("silu_mul", False), ("silu_mul", True), ("quantize", True)):
-            yield variant(op, fp8, "piece", 1024, 128)
-            yield variant(op, fp8, "piece", 1024, 256, aligned=False)
-        for op, fp8 in (("norm", False), ("norm", True), ("silu_mul", True), ("quantize", True)):
-            yield variant(op, fp8, "row", 4096, 512)
-            yield variant(op, fp8, "loop", 8192, 512)
-            yield variant(op, fp8, "loop", 1024, 256, aligned=False)
-            if target.clusters:
-                yield variant(op, fp8, "row", 2048, 256, cluster=8)
-        yield variant("norm", False, "row", 128, 128, rows=8)
+
+def _row_kernels(target: Target) -> Iterator[Variant]:
+    pieces = [RowTile("piece", 512, 128), RowTile("piece", 2048, 256), RowTile("piece", 1024, 256, aligned=False)]
+    rows = [RowTile("row", 1024, 128), RowTile("row", 4096, 512), RowTile("row", 16384, 1024)]
+    rows += [RowTile("loop", 8192, 512), RowTile("loop", 1024, 256, aligned=False)]
+    if target.clusters:
+        rows.append(RowTile("row", 2048, 256, cluster=8))
+    # The norm runs twice a layer, at every width: a head's 128 elements as well as the model's.
+    norms = [*rows, RowTile("row", 2048, 256), RowTile("row", 8192, 1024)]
+    if target.clusters:
+        norms.append(RowTile("row", 2048, 256, cluster=4))
+    for op, fp8, tiles in (
+        ("norm", False, [*norms, RowTile("row", 128, 128, rows=8)]),
+        ("norm", True, norms),
+        ("silu_mul", False, pieces),
+        ("silu_mul", True, pieces + rows),
+        ("quantize", True, pieces[1:] + rows),
+    ):
+        for dtype in HALVES:
+            for tile in tiles:
+                params = {"OP": op, "DTYPE": dtype, "FP8": fp8, "ROWS": tile.rows, "BLOCK": tile.block}
+                shape = {"SPAN": tile.span, "CLUSTER": tile.cluster, "ALIGNED": tile.aligned}
+                yield Variant(rowwise, tile.threads // target.warp_size, {**params, **shape})

@@ -29,7 +29,6 @@ class Tile(NamedTuple):
     first_k: gl.tensor
     depth: gl.tensor  # how many elements along K
     static_weight: gl.tensor
-    stagger: gl.tensor
 
 
 @gluon.jit
@@ -48,7 +47,6 @@ def gemm_skinny(
     k_bytes: abi.Int16x,
     split_bytes: abi.Int16x,
     block_rows: abi.Int,
-    stagger: abi.Int,
     x_scale_stride: abi.Int,
     x_scale_k_stride: abi.Int,
     weight_scale_stride: abi.Int,
@@ -77,7 +75,7 @@ def gemm_skinny(
     x is of DTYPE, and so is the weight, unless WEIGHT is "fp8". SCALES says where scales are applied:
 
     outer   once, to the sums: one per row of x and of the weight
-    blocks  to each 128 elements along K, which must then be one slice
+    blocks  to each 128 elements along K, which must be one slice of the direct loop
     """
     release_next_kernel(T)
     W_SHIFT: gl.constexpr = 0 if WEIGHT == "fp8" else 1
@@ -94,7 +92,6 @@ def gemm_skinny(
         start >> W_SHIFT,
         gl.minimum(split_bytes, k_bytes - start) >> W_SHIFT,
         static_weight,
-        stagger * gl.program_id(0),
     )
     x_scales = Scales(x_scale, x_scale_stride, x_scale_k_stride, 0)
     weight_scales = Scales(weight_scale, weight_scale_stride, weight_scale_k_stride, weight_scale_shift)

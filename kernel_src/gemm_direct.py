@@ -4,7 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .epilogue import load_terms, store_result
-from .hopper import keep_rolled, prefetch_rows, wait_for_earlier_kernels
+from .hopper import keep_rolled, load_streaming, prefetch_rows, wait_for_earlier_kernels
 from .mma import accumulator_layout, multiply_add
 from .scales import load_block_scale
 
@@ -30,14 +30,15 @@ def _source(operand: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, LAYOUT: 
 
 
 @gluon.jit
-def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, CACHE: gl.constexpr) -> gl.tensor:
+def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
     """The step that starts at element `k`, with zeros from `end` on, if that is given."""
     pointers, word = source
     SHIFT: gl.constexpr = 2 if DTYPE.is_fp8() else 1
-    if end is None:
-        return gl.load(pointers + (k >> SHIFT), cache_modifier=CACHE)
+    inside = None if end is None else word < (end - k) >> SHIFT
+    if word.type.layout.operand_index == 0:
+        return load_streaming(pointers + (k >> SHIFT), inside, T)
     else:
-        return gl.load(pointers + (k >> SHIFT), word < (end - k) >> SHIFT, 0, cache_modifier=CACHE)
+        return gl.load(pointers + (k >> SHIFT), inside, None if end is None else 0)
 
 
 @gluon.jit
@@ -103,29 +104,29 @@ def direct_loop(
         wait_for_earlier_kernels(T)
     ws, xs, scales, accs = (), (), (), ()
     for i in gl.static_range(DEPTH):
-        ws += (_load(w_source, last + i * STEP, tile.depth, W_DTYPE, ".cg"),)
+        ws += (_load(w_source, last + i * STEP, tile.depth, W_DTYPE, T),)
     # A small tile is one chain of dependent instructions; an accumulator per step lets them overlap.
     for _ in gl.static_range(DEPTH if BLOCK_M * BLOCK_N <= 256 and not BLOCK_SCALES else 1):
         accs += (gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, ACC),)
     wait_for_earlier_kernels(T)
     X_SCALED: gl.constexpr = DTYPE.is_fp8()
     for i in gl.static_range(DEPTH):
-        xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, ""),)
+        xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, T),)
         scales += (_load_scales(tile, epilogue, last + i * STEP, accs[0], SLICE, X_SCALED, T) if BLOCK_SCALES else (),)
 
     SUM: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, T.warp_size // 16], [1, 1, WARPS], [1, 2, 0])
     OUT: gl.constexpr = gl.SliceLayout(0, SUM)
     column = tile.weight.first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
     row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
-    terms = load_terms(epilogue, row, column, X_SCALED and not BLOCK_SCALES, T)
+    terms = load_terms(epilogue, row, column, W_DTYPE.is_fp8() and not BLOCK_SCALES, T)
 
     for k in range(0, last, ROUND):
         keep_rolled(T)
         old_ws, old_xs, old_scales, ws, xs, scales = ws, xs, scales, (), (), ()
         for i in gl.static_range(DEPTH):
             accs = _step(accs, old_ws[i], old_xs[i], old_scales[i], DTYPE, W_DTYPE, T)
-            ws += (_load(w_source, k + i * STEP, None, W_DTYPE, ".cg"),)
-            xs += (_load(x_source, k + i * STEP, None, DTYPE, ""),)
+            ws += (_load(w_source, k + i * STEP, None, W_DTYPE, T),)
+            xs += (_load(x_source, k + i * STEP, None, DTYPE, T),)
             scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], SLICE, X_SCALED, T) if BLOCK_SCALES else (),)
     for i in gl.static_range(DEPTH):
         accs = _step(accs, ws[i], xs[i], scales[i], DTYPE, W_DTYPE, T)

@@ -1,18 +1,38 @@
-"""The GEMM main loop for Hopper: tiles queue in shared memory, where the warpgroup matrix instruction reads them.
+"""The GEMM main loop for Hopper: producer warps fill a queue in shared memory, and consumer warps multiply from it.
 
-That instruction takes 16 weight rows per warp and 64 at least, which would leave few blocks on a narrow output.
-So each of its rows, a "line", is one of several slices of K of a weight row, and its columns are slices of x
-likewise. The products of matching slices are the ones wanted; the others cost nothing that matters.
+The warpgroup matrix instruction takes 16 weight rows per warp and 64 at least, which would leave few blocks on
+a narrow output. So each of its rows, a "line", is one of several slices of K of a weight row, and its columns
+are slices of x likewise. The products of matching slices are the ones wanted; the others cost nothing that matters.
 """
+
+from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
 
 from .epilogue import load_terms, store_result
 from .hopper import keep_rolled, prefetch_rows, wait_for_earlier_kernels, widen
-from .scales import load_block_scale
+from .scales import scale_address
+
+PRODUCER_WARPS = gl.constexpr(4)
+
+
+class Queue(NamedTuple):
+    """Rings in shared memory, with a slot for each step in flight."""
+
+    weight: gl.shared_memory_descriptor  # (slots, lines, slice)
+    x: gl.shared_memory_descriptor
+    weight_scales: gl.shared_memory_descriptor  # (slots * blocks of 128 in a slice, lines), or () if not in the loop
+    x_scales: gl.shared_memory_descriptor
+    filled: gl.shared_memory_descriptor  # a barrier for each slot
+    emptied: gl.shared_memory_descriptor
 
 
 @gluon.jit
@@ -36,16 +56,151 @@ def _fetch(slot: gl.shared_memory_descriptor, source: gl.tuple, at: gl.tensor, e
 
 
 @gluon.jit
-def _line_scales(
-    scales: gl.tuple, operand: gl.tuple, tile: gl.tuple, at: gl.tensor, line: gl.tensor, SLICES: gl.constexpr, T: gl.constexpr
-) -> gl.tensor:
-    k, row = at + line % SLICES * 128, line // SLICES
-    return load_block_scale(scales, operand.first_row + row, tile.first_k + k, (row < operand.rows) & (k < tile.depth), T)
+def _fetch_scales(
+    ring: gl.shared_memory_descriptor,
+    slot: gl.tensor,
+    scales: gl.tuple,
+    operand: gl.tuple,
+    tile: gl.tuple,
+    at: gl.tensor,
+    SLICES: gl.constexpr,
+    SLICE: gl.constexpr,
+) -> None:
+    line = gl.arange(0, ring.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    row = line // SLICES
+    for i in gl.static_range(SLICE // 128):
+        k = at + line % SLICES * SLICE + 128 * i
+        address = scale_address(scales, operand.first_row + row, tile.first_k + k)
+        inside = (row < operand.rows) & (k < tile.depth)
+        async_copy.async_copy_global_to_shared(ring.index(slot * (SLICE // 128) + i), address, inside)
 
 
 @gluon.jit
-def _rot(at: gl.tensor, rot: gl.tensor, padded: gl.tensor) -> gl.tensor:
-    return gl.multiple_of(gl.where(at >= padded, at, gl.where(at + rot >= padded, at + rot - padded, at + rot)), 16)
+def _fill(
+    queue: gl.tuple,
+    slot: gl.tensor,
+    x_source: gl.tuple,
+    tile: gl.tuple,
+    e: gl.tuple,
+    at: gl.tensor,
+    end: gl.tensor,
+    SLICES: gl.constexpr,
+    BLOCK_SCALES: gl.constexpr,
+) -> None:
+    """Fetch all of a step but its weights, and have the slot's barrier flip when everything has arrived."""
+    _fetch(queue.x.index(slot), x_source, at, end)
+    if BLOCK_SCALES:
+        SLICE: gl.constexpr = queue.x.shape[2]
+        _fetch_scales(queue.weight_scales, slot, e.weight_scales, tile.weight, tile, at, SLICES, SLICE)
+        if queue.x.dtype.is_fp8():
+            _fetch_scales(queue.x_scales, slot, e.x_scales, tile.x, tile, at, SLICES, SLICE)
+    async_copy.mbarrier_arrive(queue.filled.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _advance(slot: gl.tensor, phase: gl.tensor, DEPTH: gl.constexpr) -> gl.tuple:
+    wraps = slot == DEPTH - 1
+    return gl.where(wraps, 0, slot + 1), gl.where(wraps, phase ^ 1, phase)
+
+
+@gluon.jit
+def _produce(
+    queue: gl.tuple, tile: gl.tuple, e: gl.tuple, T: gl.constexpr, SLICES: gl.constexpr, BLOCK_SCALES: gl.constexpr
+) -> None:
+    DEPTH: gl.constexpr = queue.x.shape[0]
+    STEP: gl.constexpr = SLICES * queue.x.shape[2]
+    SIZE: gl.constexpr = queue.weight.dtype.primitive_bitwidth // 8
+    w_source, x_source = _source(tile.weight, queue.weight, SLICES), _source(tile.x, queue.x, SLICES)
+    end = tile.depth * SIZE // 16 * (16 // SIZE)  # the same number, but the compiler can see that it is aligned
+    steps = (end + STEP - 1) // STEP
+    # Blocks start at different places along K and wrap round, which spreads them over the memory channels.
+    first = 3 * gl.program_id(0) % gl.maximum(steps - DEPTH + 1, 1)
+
+    if tile.static_weight == 0:
+        size = gl.minimum(end - first * STEP, DEPTH * STEP) * SIZE
+        prefetch_rows(tile.weight.first + first * STEP * SIZE, tile.weight.stride, tile.weight.rows, size, T)
+        wait_for_earlier_kernels(T)
+    for i in gl.static_range(DEPTH):
+        if i < steps:
+            _fetch(queue.weight.index(i), w_source, (first + i) * STEP, end)
+    wait_for_earlier_kernels(T)
+    for i in gl.static_range(DEPTH):
+        if i < steps:
+            _fill(queue, i, x_source, tile, e, (first + i) * STEP, end, SLICES, BLOCK_SCALES)
+
+    slot, phase = 0, 0
+    for step in range(first + DEPTH, first + steps):
+        keep_rolled(T)
+        at = gl.where(step < steps, step, step - steps) * STEP
+        mbarrier.wait(queue.emptied.index(slot), phase)
+        _fetch(queue.weight.index(slot), w_source, at, end)
+        _fill(queue, slot, x_source, tile, e, at, end, SLICES, BLOCK_SCALES)
+        slot, phase = _advance(slot, phase, DEPTH)
+    async_copy.commit_group()
+    async_copy.wait_group(0)
+
+
+@gluon.jit
+def _multiply_add(queue: gl.tuple, slot: gl.tensor, acc: gl.tensor, BLOCK_SCALES: gl.constexpr) -> gl.tensor:
+    ACC: gl.constexpr = acc.type.layout
+    DTYPE: gl.constexpr = queue.x.dtype
+    SLICE: gl.constexpr = queue.x.shape[2]
+    PART: gl.constexpr = 128 if BLOCK_SCALES else SLICE
+    # With FP8 the instruction keeps only some 14 bits of a sum, so each part's is added up outside it.
+    APART: gl.constexpr = BLOCK_SCALES or DTYPE.is_fp8()
+    for i in gl.static_range(SLICE // PART):
+        w = queue.weight.index(slot).slice(i * PART, PART, 1)
+        x = queue.x.index(slot).slice(i * PART, PART, 1).permute((1, 0))
+        left = w if w.dtype == DTYPE else widen(w.load(gl.DotOperandLayout(0, ACC, 2)), DTYPE)
+        product = warpgroup_mma(left, x, gl.zeros_like(acc) if APART else acc, use_acc=not APART, is_async=True)
+        product, _ = warpgroup_mma_wait(0, deps=(product, left))
+        if BLOCK_SCALES:
+            block = slot * (SLICE // PART) + i
+            if DTYPE.is_fp8():
+                product *= queue.x_scales.index(block).load(gl.SliceLayout(0, ACC))[None, :]
+            product *= queue.weight_scales.index(block).load(gl.SliceLayout(1, ACC))[:, None]
+        acc = acc + product if APART else product
+    return acc
+
+
+@gluon.jit
+def _consume(
+    queue: gl.tuple, tile: gl.tuple, e: gl.tuple, T: gl.constexpr, SLICES: gl.constexpr, BLOCK_SCALES: gl.constexpr
+) -> gl.tuple:
+    """The block's sums, and what the epilogue needs with them."""
+    WARPS: gl.constexpr = gl.num_warps()
+    W_LINES: gl.constexpr = queue.weight.shape[1]
+    X_LINES: gl.constexpr = queue.x.shape[1]
+    BLOCK_N: gl.constexpr = W_LINES // SLICES
+    BLOCK_M: gl.constexpr = X_LINES // SLICES
+    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, X_LINES, 256 // queue.x.dtype.primitive_bitwidth])
+    VECTOR: gl.constexpr = min(8, BLOCK_M * BLOCK_N // (32 * WARPS))
+    LANES: gl.constexpr = BLOCK_N // VECTOR
+    OUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [LANES, 32 // LANES], [1, WARPS], [0, 1])
+    column = tile.weight.first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
+    row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
+    wait_for_earlier_kernels(T)
+    terms = load_terms(e, row, column, queue.weight.dtype.is_fp8() and not BLOCK_SCALES, T)
+
+    acc = gl.zeros([W_LINES, X_LINES], gl.float32, ACC)
+    slot, phase = 0, 0
+    for _ in range(0, tile.depth, SLICES * queue.x.shape[2]):
+        keep_rolled(T)
+        mbarrier.wait(queue.filled.index(slot), phase)
+        fence_async_shared()  # the matrix instruction reads through another proxy than the copies wrote through
+        acc = _multiply_add(queue, slot, acc, BLOCK_SCALES)
+        gl.thread_barrier()  # one thread arrives for all
+        mbarrier.arrive(queue.emptied.index(slot))
+        slot, phase = _advance(slot, phase, queue.x.shape[0])
+
+    if SLICES > 1:
+        w_slice = gl.arange(0, W_LINES, gl.SliceLayout(1, ACC))[:, None] % SLICES
+        x_slice = gl.arange(0, X_LINES, gl.SliceLayout(0, ACC))[None, :] % SLICES
+        matching = gl.where(w_slice == x_slice, acc, 0.0).reshape(BLOCK_N, SLICES, BLOCK_M, SLICES)
+        total = gl.sum(gl.sum(matching, 3), 1)
+    else:
+        total = acc
+    return total, terms, row, column
 
 
 @gluon.jit
@@ -61,68 +216,35 @@ def staged_loop(
     SLICE: gl.constexpr,
     DEPTH: gl.constexpr,
 ) -> None:
-    """A ring holds DEPTH tiles, whose lines are SLICE elements long."""
-    WARPS: gl.constexpr = gl.num_warps()
-    LINES: gl.constexpr = 16 * WARPS
-    SLICES: gl.constexpr = LINES // BLOCK_N
-    STEP: gl.constexpr = SLICES * SLICE
+    """The queue holds DEPTH steps, whose lines are SLICE elements long. The kernel's own warps are the consumers."""
+    W_LINES: gl.constexpr = 16 * gl.num_warps()
+    SLICES: gl.constexpr = W_LINES // BLOCK_N
+    X_LINES: gl.constexpr = SLICES * BLOCK_M
     W_BITS: gl.constexpr = W_DTYPE.primitive_bitwidth
     X_BITS: gl.constexpr = DTYPE.primitive_bitwidth
-    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, SLICES * BLOCK_M, 256 // X_BITS])
-    w_ring = gl.allocate_shared_memory(W_DTYPE, [DEPTH, LINES, SLICE], gl.NVMMASharedLayout(128, W_BITS))
-    x_ring = gl.allocate_shared_memory(DTYPE, [DEPTH, SLICES * BLOCK_M, SLICE], gl.NVMMASharedLayout(128, X_BITS))
-    w_source, x_source = _source(tile.weight, w_ring, SLICES), _source(tile.x, x_ring, SLICES)
-    steps = (tile.depth + STEP - 1) // STEP
-    padded = steps * STEP
-    rot = tile.stagger % steps * STEP
-
-    if tile.static_weight == 0:
-        size = gl.minimum(tile.depth, (DEPTH - 1) * STEP) * (W_BITS // 8)
-        prefetch_rows(tile.weight.first, tile.weight.stride, tile.weight.rows, size, T)
-        wait_for_earlier_kernels(T)
-    for i in gl.static_range(DEPTH - 1):
-        _fetch(w_ring.index(i), w_source, _rot(i * STEP, rot, padded), tile.depth)
-    wait_for_earlier_kernels(T)
-    for i in gl.static_range(DEPTH - 1):
-        _fetch(x_ring.index(i), x_source, _rot(i * STEP, rot, padded), tile.depth)
-        async_copy.commit_group()
-
-    VECTOR: gl.constexpr = min(8, BLOCK_M * BLOCK_N // (32 * WARPS))
-    LANES: gl.constexpr = BLOCK_N // VECTOR
-    OUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [LANES, 32 // LANES], [1, WARPS], [0, 1])
-    column = tile.weight.first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
-    row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
-    terms = load_terms(epilogue, row, column, DTYPE.is_fp8() and not BLOCK_SCALES, T)
-
-    w_line = gl.arange(0, LINES, gl.SliceLayout(1, ACC))[:, None]
-    x_line = gl.arange(0, SLICES * BLOCK_M, gl.SliceLayout(0, ACC))[None, :]
-    # With FP8 the instruction keeps only some 14 bits of a sum, so each step's is added up outside it.
-    APART: gl.constexpr = BLOCK_SCALES or DTYPE.is_fp8()
-    acc = gl.zeros([LINES, SLICES * BLOCK_M], gl.float32, ACC)
-    slot, free = 0, DEPTH - 1
-    for at in range(0, tile.depth, STEP):
-        keep_rolled(T)
-        async_copy.wait_group(DEPTH - 2)
-        fence_async_shared()
-        w_scale, x_scale = 1.0, 1.0
-        if BLOCK_SCALES:
-            w_scale = _line_scales(epilogue.weight_scales, tile.weight, tile, _rot(at, rot, padded), w_line, SLICES, T)
-            if DTYPE.is_fp8():
-                x_scale = _line_scales(epilogue.x_scales, tile.x, tile, _rot(at, rot, padded), x_line, SLICES, T)
-        w = w_ring.index(slot) if W_BITS == X_BITS else widen(w_ring.index(slot).load(gl.DotOperandLayout(0, ACC, 2)), DTYPE)
-        x = x_ring.index(slot).permute((1, 0))
-        product = warpgroup_mma(w, x, gl.zeros_like(acc) if APART else acc, use_acc=not APART, is_async=True)
-        _fetch(w_ring.index(free), w_source, _rot(at + (DEPTH - 1) * STEP, rot, padded), tile.depth)
-        _fetch(x_ring.index(free), x_source, _rot(at + (DEPTH - 1) * STEP, rot, padded), tile.depth)
-        async_copy.commit_group()
-        product, _ = warpgroup_mma_wait(0, deps=(product, w))
-        acc = acc + product * x_scale * w_scale if APART else product
-        slot, free = gl.where(slot == DEPTH - 1, 0, slot + 1), slot
-    async_copy.wait_group(0)
-
-    if SLICES > 1:
-        matching = gl.where(w_line % SLICES == x_line % SLICES, acc, 0.0).reshape(BLOCK_N, SLICES, BLOCK_M, SLICES)
-        total = gl.convert_layout(gl.sum(gl.sum(matching, 3), 1), OUT)
-    else:
-        total = gl.convert_layout(acc, OUT)
-    store_result(epilogue, total, terms, row, column)
+    PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    BLOCKS: gl.constexpr = DEPTH * SLICE // 128
+    queue = Queue(
+        gl.allocate_shared_memory(W_DTYPE, [DEPTH, W_LINES, SLICE], gl.NVMMASharedLayout(128, W_BITS)),
+        gl.allocate_shared_memory(DTYPE, [DEPTH, X_LINES, SLICE], gl.NVMMASharedLayout(128, X_BITS)),
+        gl.allocate_shared_memory(gl.float32, [BLOCKS, W_LINES], PLAIN) if BLOCK_SCALES else (),
+        gl.allocate_shared_memory(gl.float32, [BLOCKS, X_LINES], PLAIN) if BLOCK_SCALES and X_BITS == 8 else (),
+        gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout()),
+        gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout()),
+    )
+    for i in gl.static_range(DEPTH):
+        mbarrier.init(queue.filled.index(i), count=32 * PRODUCER_WARPS)
+        mbarrier.init(queue.emptied.index(i), count=1)
+    # A producer holds an address for each of its 16-byte copies; the consumers get the registers that are left.
+    COPIES: gl.constexpr = (W_LINES * W_BITS + X_LINES * X_BITS) * SLICE // (128 * 32 * PRODUCER_WARPS)
+    REGISTERS: gl.constexpr = ((44 if BLOCK_SCALES else 36) + 3 * COPIES + 7) // 8 * 8
+    total, terms, row, column = gl.warp_specialize(
+        [
+            (_consume, (queue, tile, epilogue, T, SLICES, BLOCK_SCALES)),
+            (_produce, (queue, tile, epilogue, T, SLICES, BLOCK_SCALES)),
+        ],
+        [PRODUCER_WARPS],
+        [REGISTERS],
+    )
+    # Out here the queue is finished with, so the change of layout can reuse its memory.
+    store_result(epilogue, gl.convert_layout(total, row.type.layout), terms, row, column)

@@ -47,6 +47,23 @@ def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl
         )
 
 
+@gluon.jit
+def load_streaming(words: gl.tensor, inside: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    """Words that are read once, in aligned runs of four to a thread; zero outside the mask, if there is one."""
+    if T.backend == "hip":
+        return gl.load(words, inside, None if inside is None else 0, cache_modifier=".cg")  # non-temporal
+    else:
+        # A warp asks for half of each cache line at a time; this has L2 fetch both halves at once.
+        LOAD: gl.constexpr = "ld.global.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
+        if inside is None:
+            return gl.inline_asm_elementwise(LOAD, "=r,=r,=r,=r,l,l,l,l", [words], gl.uint32, False, 4)
+        else:
+            ZERO: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+            ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $8, 0; " + ZERO + " @p " + LOAD + " }"
+            REGISTERS: gl.constexpr = "=&r,=&r,=&r,=&r,l,l,l,l,r,r,r,r"
+            return gl.inline_asm_elementwise(ASM, REGISTERS, [words, inside.to(gl.int32)], gl.uint32, False, 4)
+
+
 @gluon.constexpr_function
 def _widen_pair(source: str, result: str, dtype: gl.dtype) -> str:
     """PTX that turns two FP8 values into two 16-bit ones, exactly."""

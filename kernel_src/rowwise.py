@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from . import abi
 
 from .fp8 import fp8_type
-from .hopper import exchange, open_mailbox, release_next_kernel, wait_for_earlier_kernels
+from .hopper import exchange, open_mailbox, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
 from .scales import load_scale
 
 # The least dynamic scale: a row of zeros gets it, and its reciprocal is finite.
@@ -130,6 +130,7 @@ def rowwise(
     scale_stride: abi.Int,
     dynamic: abi.Int,
     static_weight: abi.Int,
+    prefetch: abi.Int,
     eps: abi.Float,
     offset: abi.Float,
     T: gl.constexpr,
@@ -173,6 +174,12 @@ def rowwise(
     live = (row < rows)[:, None]
     inside = live & (column < width)
     has_other = other.to(gl.int64) != 0
+    if ALIGNED and ROWS == 1:
+        size = 2 * gl.minimum(BLOCK, width - part * BLOCK) * prefetch
+        prefetch_rows(x + 2 * (tile * x_stride + part * BLOCK), x_stride, gl.minimum(rows - tile, 1), size, T)
+        if OP != "quantize":
+            count = gl.minimum(rows - tile, has_other.to(gl.int32))
+            prefetch_rows(other + 2 * (tile * other_stride + part * BLOCK), other_stride, count, size, T)
     x = x.to(gl.pointer_type(DTYPE)) + row[:, None] * x_stride + column
     other = other.to(gl.pointer_type(DTYPE)) + row[:, None] * other_stride + column
     weight = weight.to(gl.pointer_type(DTYPE))

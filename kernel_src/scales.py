@@ -35,6 +35,15 @@ def load_scale(scale: tl.tensor, index: tl.tensor, inside: tl.tensor, T: tl.cons
 
 
 @triton.jit
+def _index(scales: tl.tuple, row: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return (row >> scales.shift) * scales.stride + (k >> 7) * scales.k_stride
+
+
+@triton.jit
+def scale_address(scales: tl.tuple, row: tl.tensor, k: tl.tensor) -> tl.tensor:
+    return scales.pointer.to(tl.pointer_type(tl.float32)) + _index(scales, row, k)
+
+
+@triton.jit
 def load_block_scale(scales: tl.tuple, row: tl.tensor, k: tl.tensor, inside: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    index = (row >> scales.shift) * scales.stride + (k >> 7) * scales.k_stride
-    return load_scale(scales.pointer, index, inside, T)
+    return load_scale(scales.pointer, _index(scales, row, k), inside, T)

@@ -109,7 +109,7 @@ def _launches(gpu: devices.Gpu, p: Problem, choice: Choice, values: dict[str, in
     route = Route("linear", "kernel", str(choice))
     grid = choice.grid(p)
     values |= {"m": p.m, "n": p.n, "k_bytes": p.k_bytes, "static_weight": p.static_weight, "splits": grid[2]}
-    values |= {"split_bytes": choice.split_bytes(p), "block_rows": choice.block_rows, "stagger": 0}
+    values |= {"split_bytes": choice.split_bytes(p), "block_rows": choice.block_rows}
     if grid[2] == 1:
         return Plan(route, Launch(gpu, choice.variant, grid, **values))
     partials = {"out_stride": p.n, "bias_kind": 0, "out_kind": gpu.manifest.kinds[torch.float32], "accumulate": 0}

@@ -195,6 +195,7 @@ def _plan(
         scale_stride=scale_stride,
         dynamic=row_scale is not None,
         static_weight=bool(static_weight),
+        prefetch=1,
         eps=eps,
         offset=offset,
     )

@@ -4,6 +4,7 @@ import hashlib
 import inspect
 import struct
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 import triton
@@ -44,6 +45,15 @@ class Variant:
         return argument.multiple_of if self.params.get("ALIGNED", True) else 1
 
 
+def _llvm_libraries() -> dict[str, str]:
+    """The .ll files beside the kernels. Triton links one into a kernel that calls a symbol containing its name."""
+    libraries = {}
+    for path in sorted(Path(__file__).parent.glob("*.ll")):
+        # Triton's cache knows a library by name and path alone. The second name links nothing, but tracks the content.
+        libraries[path.stem] = libraries[hashlib.sha256(path.read_bytes()).hexdigest()] = str(path)
+    return libraries
+
+
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     constants = {"T": target, **variant.params}
     if "DTYPE" in constants:
@@ -56,6 +66,8 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     with triton.knobs.compilation.scope():
         triton.knobs.compilation.disable_line_info = True  # it holds source paths, which differ between builds
         options = {"num_warps": variant.warps, **variant.options}
+        if target.backend == "hip":
+            options["extern_libs"] = _llvm_libraries()
         return triton.compile(source, GPUTarget(target.backend, arch, target.warp_size), options)
 
 

@@ -1,6 +1,7 @@
 """Decodes a kernel's assembly into basic blocks of steps. All of it is decoded, whether or not it will run."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable
 from typing import NamedTuple
@@ -86,7 +87,7 @@ def load(text):
     ends = {i + 1 for i, line in enumerate(lines) if line.split()[0] in (*_JUMPS, "s_barrier", "s_endpgm")}
     starts = sorted({0, len(lines), *labels.values(), *ends})
     blocks = []
-    for start, stop in zip(starts, starts[1:], strict=False):
+    for start, stop in itertools.pairwise(starts):
         body = lines[start:stop]
         end, *label = body.pop().split() if stop in ends else (None,)
         jump = starts.index(labels[label[0]]) if end in _JUMPS else None

@@ -14,6 +14,7 @@ from tqdm import tqdm
 from .abi import KINDS
 from .catalogue import catalogue
 from .compiler import compile_variant, describe
+from .occupancy import blocks_per_unit
 from .targets import TARGETS, wanted_targets
 
 MANIFEST_FORMAT = 1
@@ -24,7 +25,8 @@ def _compile(name: str, index: int) -> tuple[dict[str, Any], bytes]:
     target = TARGETS[name]
     variant = catalogue(target)[index]
     compiled = compile_variant(variant, target)
-    return describe(variant, target, compiled), compiled.kernel
+    more = {"threads": compiled.metadata.num_warps * target.warp_size, "blocks_per_unit": blocks_per_unit(target, compiled)}
+    return describe(variant, target, compiled) | more, compiled.kernel
 
 
 def build(targets: list[str], folder: Path) -> None:
@@ -42,7 +44,8 @@ def build(targets: list[str], folder: Path) -> None:
             (folder / name / entry["file"]).write_bytes(binary)
         # Last, because a folder without a manifest counts as not built.
         variants = [entry for entry, _ in results]
-        manifest = {"format": MANIFEST_FORMAT, "pdl": target.pdl, "kinds": KINDS, "variants": variants}
+        facts = {"pdl": target.pdl, "bandwidth": target.bandwidth, "tile_reach": target.tile_reach}
+        manifest = {"format": MANIFEST_FORMAT, **facts, "kinds": KINDS, "variants": variants}
         (folder / name / "manifest.json").write_text(json.dumps(manifest))
 
 

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from .compiler import Variant
 from .dequantize import dequantize
 from .gemm import gemm_skinny, sum_splits
+from .gemm_sparse import sparse_variants
 from .gemm_staged import PRODUCER_WARPS
 from .rowwise import rowwise
 from .targets import Target
@@ -25,6 +26,10 @@ class Tile(NamedTuple):
 
 def direct(block_m: int, block_n: int, *, warps: int, slice_bytes: int = 128, depth: int = 1) -> Tile:
     return Tile("direct", block_m, block_n, warps, slice_bytes, depth)
+
+
+def early(block_n: int, *, warps: int, slice_bytes: int = 128) -> Tile:
+    return Tile("early", 8, block_n, warps, slice_bytes, 1, 16 // warps)
 
 
 def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fit: int = 2) -> Tile:
@@ -59,11 +64,14 @@ HOPPER_TILES = {
     ],
     "widening": [
         direct(8, 16, warps=4, slice_bytes=256),
-        direct(8, 16, warps=8),
         direct(8, 16, warps=8, slice_bytes=256),
-        direct(8, 16, warps=16),
         direct(8, 16, warps=16, slice_bytes=256),
-        direct(8, 32, warps=16),
+        early(16, warps=4, slice_bytes=256),
+        early(16, warps=8, slice_bytes=256),
+        early(16, warps=16),
+        early(16, warps=16, slice_bytes=256),
+        early(32, warps=8),
+        early(32, warps=16),
     ],
     "blocks": [
         direct(8, 16, warps=4, depth=2),
@@ -83,17 +91,18 @@ _AMD_TILES = [
     direct(16, 16, warps=4, depth=2),
     direct(16, 16, warps=8, depth=2),
     direct(16, 16, warps=16, depth=2),
+    direct(16, 16, warps=8, depth=4),
     direct(16, 32, warps=8, depth=2),
     direct(32, 32, warps=8),
     direct(32, 64, warps=4),
     direct(64, 32, warps=4),
     direct(64, 64, warps=4),
 ]
-AMD_TILES = {"plain": _AMD_TILES, "widening": [], "blocks": [_AMD_TILES[i] for i in (0, 1, 4, 6)]}
+AMD_TILES = {"plain": _AMD_TILES, "widening": [], "blocks": [_AMD_TILES[i] for i in (0, 1, 2, 5, 7)]}
 
 
 def catalogue(target: Target) -> list[Variant]:
-    variants = [*_gemms(target), *_row_kernels(target)]
+    variants = [*_gemms(target), *sparse_variants(target), *_row_kernels(target)]
     variants.append(Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128}))
     variants += [Variant(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
     return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("WEIGHT") == "fp8")]
@@ -110,7 +119,7 @@ def _gemms(target: Target) -> Iterator[Variant]:
             sizes = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "SLICE_BYTES": tile.slice_bytes}
             options = {}
             if tile.blocks_per_unit:
-                threads = (tile.warps + PRODUCER_WARPS.value) * target.warp_size
+                threads = (tile.warps + PRODUCER_WARPS.value * (tile.loop == "staged")) * target.warp_size
                 options["maxnreg"] = min(248, 65536 // (threads * tile.blocks_per_unit) // 8 * 8)
             yield Variant(gemm_skinny, tile.warps, {**params, **sizes, "DEPTH": tile.depth}, options)
 
@@ -125,21 +134,21 @@ class RowTile(NamedTuple):
 
 
 def _row_kernels(target: Target) -> Iterator[Variant]:
-    pieces = [RowTile("piece", 512, 128), RowTile("piece", 2048, 256), RowTile("piece", 1024, 256, aligned=False)]
+    # On NVIDIA, few rows end sooner with 4 elements to a thread than with 8.
+    pieces = [RowTile("piece", 1024, 256 if target.backend == "cuda" else 128), RowTile("piece", 2048, 256)]
+    pieces.append(RowTile("piece", 1024, 256, aligned=False))
     rows = [RowTile("row", 1024, 128), RowTile("row", 4096, 512), RowTile("row", 16384, 1024)]
     rows += [RowTile("loop", 8192, 512), RowTile("loop", 1024, 256, aligned=False)]
+    norms = [*rows, RowTile("row", 2048, 256)]
     if target.clusters:
-        rows.append(RowTile("row", 2048, 256, cluster=8))
-    # The norm runs twice a layer, at every width: a head's 128 elements as well as the model's.
-    norms = [*rows, RowTile("row", 2048, 256), RowTile("row", 8192, 1024)]
-    if target.clusters:
-        norms.append(RowTile("row", 2048, 256, cluster=4))
+        norms += [RowTile("row", 2048, 256, cluster=4), RowTile("row", 2048, 256, cluster=8)]
+        rows += [RowTile("row", 2048, 256, cluster=8), RowTile("row", 4096, 512, cluster=8)]
     for op, fp8, tiles in (
-        ("norm", False, [*norms, RowTile("row", 128, 128, rows=8)]),
+        ("norm", False, [*norms, RowTile("row", 128, 128, rows=8)]),  # the last is for attention heads
         ("norm", True, norms),
         ("silu_mul", False, pieces),
         ("silu_mul", True, pieces + rows),
-        ("quantize", True, pieces[1:] + rows),
+        ("quantize", True, pieces + rows),
     ):
         for dtype in HALVES:
             for tile in tiles:

@@ -33,11 +33,18 @@ def load_terms(e: tl.tuple, row: tl.tensor, column: tl.tensor, SCALED: tl.conste
     if SCALED:
         x_scale = load_scale(e.x_scales.pointer, row * e.x_scales.stride, row < e.end_m, T)
         weight_scale = load_scale(e.weight_scales.pointer, column * e.weight_scales.stride, inside, T)
-    bias16, bias32 = (column * 0).to(tl.uint16), (column * 0).to(tl.float32)
-    if e.bias_kind == FP32:
-        bias32 = tl.load(e.bias.to(tl.pointer_type(tl.float32)) + column, inside)
-    elif e.bias_kind != 0:
-        bias16 = tl.load(e.bias.to(tl.pointer_type(tl.uint16)) + column, inside)
+    as16, as32 = e.bias.to(tl.pointer_type(tl.uint16)) + column, e.bias.to(tl.pointer_type(tl.float32)) + column
+    if T.backend == "hip":
+        # After an `if`, LLVM would wait for all the weights in flight.
+        bias32 = tl.load(as32, inside & (e.bias_kind == FP32), 0.0)
+        bias16 = tl.load(as16, inside & ((e.bias_kind == FP16) | (e.bias_kind == BF16)), 0)
+    else:
+        # Without an `if`, ptxas would move the loads down to their use.
+        bias16, bias32 = (column * 0).to(tl.uint16), (column * 0).to(tl.float32)
+        if e.bias_kind == FP32:
+            bias32 = tl.load(as32, inside)
+        elif e.bias_kind != 0:
+            bias16 = tl.load(as16, inside)
     return x_scale, weight_scale, bias16, bias32
 
 

@@ -98,8 +98,12 @@ def gemm_skinny(
     out += gl.program_id(2) * m * n * 4
     epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, x_scales, weight_scales, m, end_n)
     W_DTYPE: gl.constexpr = fp8_type(T) if WEIGHT == "fp8" else DTYPE
-    MAIN_LOOP: gl.constexpr = direct_loop if LOOP == "direct" else staged_loop
-    MAIN_LOOP(tile, epilogue, T, DTYPE, W_DTYPE, SCALES == "blocks", BLOCK_M, BLOCK_N, SLICE_BYTES >> W_SHIFT, DEPTH)
+    BLOCKS: gl.constexpr = SCALES == "blocks"
+    SLICE: gl.constexpr = SLICE_BYTES >> W_SHIFT
+    if LOOP == "staged":
+        staged_loop(tile, epilogue, T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH)
+    else:
+        direct_loop(tile, epilogue, T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP)
 
 
 @gluon.jit

@@ -1,4 +1,4 @@
-"""Hopper features that Triton has no words for. All but the cluster functions are no-ops on other targets."""
+"""Hopper features that Triton has no words for. Those that take the target, T, are no-ops on other targets."""
 
 import triton
 import triton.language as tl
@@ -48,20 +48,17 @@ def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl
 
 
 @gluon.jit
-def load_streaming(words: gl.tensor, inside: gl.tensor, T: gl.constexpr) -> gl.tensor:
+def load_streaming(words: gl.tensor, inside: gl.tensor) -> gl.tensor:
     """Words that are read once, in aligned runs of four to a thread; zero outside the mask, if there is one."""
-    if T.backend == "hip":
-        return gl.load(words, inside, None if inside is None else 0, cache_modifier=".cg")  # non-temporal
+    # A warp asks for half of each cache line at a time; this has L2 fetch both halves at once.
+    LOAD: gl.constexpr = "ld.global.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
+    if inside is None:
+        return gl.inline_asm_elementwise(LOAD, "=r,=r,=r,=r,l,l,l,l", [words], gl.uint32, False, 4)
     else:
-        # A warp asks for half of each cache line at a time; this has L2 fetch both halves at once.
-        LOAD: gl.constexpr = "ld.global.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
-        if inside is None:
-            return gl.inline_asm_elementwise(LOAD, "=r,=r,=r,=r,l,l,l,l", [words], gl.uint32, False, 4)
-        else:
-            ZERO: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
-            ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $8, 0; " + ZERO + " @p " + LOAD + " }"
-            REGISTERS: gl.constexpr = "=&r,=&r,=&r,=&r,l,l,l,l,r,r,r,r"
-            return gl.inline_asm_elementwise(ASM, REGISTERS, [words, inside.to(gl.int32)], gl.uint32, False, 4)
+        ZERO: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
+        ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $8, 0; " + ZERO + " @p " + LOAD + " }"
+        REGISTERS: gl.constexpr = "=&r,=&r,=&r,=&r,l,l,l,l,r,r,r,r"
+        return gl.inline_asm_elementwise(ASM, REGISTERS, [words, inside.to(gl.int32)], gl.uint32, False, 4)
 
 
 @gluon.constexpr_function
@@ -87,6 +84,23 @@ def widen_words(words: gl.tensor, DTYPE: gl.constexpr) -> gl.tuple:
     PAIRS: gl.constexpr = _widen_pair("a", "$0", DTYPE) + _widen_pair("b", "$1", DTYPE)
     ASM: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; " + PAIRS + " }"
     return gl.inline_asm_elementwise(ASM, "=r,=r,r", [words], (gl.uint32, gl.uint32), True, 1)
+
+
+@gluon.constexpr_function
+def _wait_on_words(count: int) -> tuple[str, str]:
+    fold = "".join(f"xor.b32 t, t, ${count + i};" for i in range(count))
+    text = "{ .reg .pred p; .reg .b32 t; mov.b32 t, 0;" + fold + "setp.eq.b32 p, t, 1; @p griddepcontrol.wait; }"
+    return text, ",".join(["=r"] * count + ["r"] * count)
+
+
+@gluon.jit
+def finish_before_wait(words: gl.tensor) -> None:
+    """Have these words computed before the wait that follows. ptxas would rather put that off until their use.
+
+    It does so by making another wait, which is harmless, depend on all of them.
+    """
+    COUNT: gl.constexpr = words.numel // (32 * gl.num_warps())
+    gl.inline_asm_elementwise(_wait_on_words(COUNT)[0], _wait_on_words(COUNT)[1], [words], gl.uint32, False, COUNT)
 
 
 @gluon.jit

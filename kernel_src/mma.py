@@ -15,11 +15,12 @@ from .targets import Target
 
 
 @gluon.constexpr_function
-def accumulator_layout(target: Target, dtype: gl.dtype, warps: int) -> AMDMFMALayout | gl.NVMMADistributedLayout:
+def accumulator_layout(target: Target, dtype: gl.dtype, weight: gl.dtype, warps: int) -> AMDMFMALayout | gl.NVMMADistributedLayout:
     if target.backend == "cuda":
         return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
     depth = 32 if dtype.is_fp8() or target.mfma_version >= 4 else 16
-    return AMDMFMALayout(target.mfma_version, [16, 16, depth], False, [warps, 1, 1])
+    # Transposed, a lane has one weight row, not four, and so loads one scale where only the weight has them.
+    return AMDMFMALayout(target.mfma_version, [16, 16, depth], dtype != weight, [warps, 1, 1])
 
 
 @gluon.jit
@@ -48,13 +49,24 @@ def _operand(words: gl.tensor, DTYPE: gl.constexpr, ACC: gl.constexpr) -> gl.ten
 
 
 @gluon.jit
+def widen_weights(w: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
+    """On NVIDIA, words of FP8 weights as twice as many words of 16-bit ones."""
+    low, high = widen_words(w, DTYPE)
+    LAYOUT: gl.constexpr = gl.DotOperandLayout(0, w.type.layout.parent, 8)
+    return gl.convert_layout(_interleave(low, high, 0), LAYOUT, assert_trivial=True)
+
+
+@gluon.jit
 def multiply_add(
     w: gl.tensor, x: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr, W_DTYPE: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
     """acc + w @ x, where the words of w hold elements of W_DTYPE, and those of x elements of DTYPE."""
     ACC: gl.constexpr = acc.type.layout
     if T.backend == "hip":
-        acc = mfma(_operand(w, W_DTYPE, ACC).to(DTYPE), _operand(x, DTYPE, ACC), acc)
+        left = _operand(w, W_DTYPE, ACC)
+        if W_DTYPE.is_fp8() and DTYPE.is_fp16() and T.mfma_version == 3:
+            left = left.to(gl.float32).to(DTYPE, fp_downcast_rounding="rtz")  # exact, and two values an instruction
+        acc = mfma(left.to(DTYPE), _operand(x, DTYPE, ACC), acc)
     elif DTYPE.is_fp8():
         # Hopper's per-warp matrix instruction has no FP8 form. Both operands are split alike, so K stays paired.
         w_halves, x_halves = widen_words(w, gl.float16), widen_words(x, gl.float16)
@@ -62,7 +74,6 @@ def multiply_add(
             acc = mma_v2(_operand(w_halves[i], gl.float16, ACC), _operand(x_halves[i], gl.float16, ACC), acc)
     else:
         if W_DTYPE.is_fp8():
-            low, high = widen_words(w, DTYPE)
-            w = gl.convert_layout(_interleave(low, high, 0), gl.DotOperandLayout(0, ACC, 8), assert_trivial=True)
+            w = widen_weights(w, DTYPE)
         acc = mma_v2(_operand(w, DTYPE, ACC), _operand(x, DTYPE, ACC), acc)
     return acc

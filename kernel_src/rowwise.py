@@ -60,7 +60,7 @@ def _load_values(
 
 @gluon.jit
 def _reciprocal(value: gl.tensor, T: gl.constexpr) -> gl.tensor:
-    """1 / value to one ulp, in a single instruction."""
+    """1 / value to a few ulps, for a tenth of the instructions of a division."""
     if T.backend == "cuda":
         return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [value], gl.float32, True, 1)
     else:
@@ -192,11 +192,11 @@ def rowwise(
             wait_for_earlier_kernels(T)
     gain = _load_gain(weight, column, width, OP)
     wait_for_earlier_kernels(T)
+    values = _load_values(x, other, has_other, inside, OP, FP8, T)
     factor = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, LAYOUT))
     divisor = factor
     if FP8 and (OP == "norm" or SPAN == "piece"):
         divisor = load_scale(scale, row * scale_stride, (row < rows) & (dynamic == 0), T)
-    values = _load_values(x, other, has_other, inside, OP, FP8, T)
     if OP == "norm":
         gl.store(other, values, inside & has_other)
     weighted = _weighted(values, gain, offset, OP)
@@ -227,7 +227,7 @@ def rowwise(
         for at in range(BLOCK, width, BLOCK):
             rest = live & (column < width - at)
             more = _load_values(x + at, other + at, has_other, rest, OP, FP8, T)
+            more_weighted = _weighted(more, _load_gain(weight, column + at, width, OP), offset, OP)
             if OP == "norm":
                 gl.store(other + at, more, rest & has_other)
-            more_weighted = _weighted(more, _load_gain(weight, column + at, width, OP), offset, OP)
             _store(out + at, more_weighted, factor, divisor, rest, OP, T)

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
+from triton.experimental.gluon.language.amd.cdna3 import buffer_load
 
 
 class Scales(NamedTuple):
@@ -46,4 +47,8 @@ def scale_address(scales: tl.tuple, row: tl.tensor, k: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def load_block_scale(scales: tl.tuple, row: tl.tensor, k: tl.tensor, inside: tl.tensor, T: tl.constexpr) -> tl.tensor:
-    return load_scale(scales.pointer, _index(scales, row, k), inside, T)
+    if T.backend == "hip":
+        # No branch, so the loads in flight stay so. Outside it gives 0, and the pointer must not be null.
+        return buffer_load(scales.pointer.to(tl.pointer_type(tl.float32)), _index(scales, row, k), inside)
+    else:
+        return load_scale(scales.pointer, _index(scales, row, k), inside, T)

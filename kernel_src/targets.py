@@ -17,7 +17,9 @@ class Target:
     shared_bytes: int  # the most that one block may use
     fp8: str | None  # Triton's name for the native FP8 type
     fp8_limit: float
+    bandwidth: float  # of memory, in bytes a microsecond for each compute unit of the target's main product
     mfma_version: int = 0
+    tile_reach: int = 2**62  # how many bytes a GEMM block's rows may span
     pdl: bool = False  # programmatic dependent launch
     clusters: bool = False  # blocks that share memory with their neighbours
 
@@ -33,11 +35,11 @@ class Target:
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx90a", "hip", 64, 64 * 1024, None, 0.0, mfma_version=2),
+        Target("gfx90a", "hip", 64, 64 * 1024, None, 0.0, 1.6e6 / 104, mfma_version=2, tile_reach=2**30),
         # e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
-        Target("gfx942", "hip", 64, 64 * 1024, "fp8e4b8", 224.0, mfma_version=3),
-        Target("gfx950", "hip", 64, 160 * 1024, "fp8e4nv", 448.0, mfma_version=4),
-        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, pdl=True, clusters=True),
+        Target("gfx942", "hip", 64, 64 * 1024, "fp8e4b8", 224.0, 5.3e6 / 304, mfma_version=3, tile_reach=2**30),
+        Target("gfx950", "hip", 64, 160 * 1024, "fp8e4nv", 448.0, 8e6 / 256, mfma_version=4, tile_reach=2**30),
+        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, 4.8e6 / 132, pdl=True, clusters=True),
     )
 }
 DEFAULT_TARGET = "gfx942"

@@ -49,7 +49,7 @@ def in_blocks(scale: Tensor | None, tensor: Tensor) -> bool:
 
 
 def scale_strides(scale: Tensor | None, tensor: Tensor) -> ScaleStrides | None:
-    """How a kernel indexes the scale of `tensor`, with 32 bits; None if it must be copied first."""
+    """How a kernel indexes the scale of `tensor`, with 32-bit byte offsets; None if it must be copied first."""
     if scale is None:
         return ScaleStrides()
     if in_blocks(scale, tensor):
@@ -57,7 +57,7 @@ def scale_strides(scale: Tensor | None, tensor: Tensor) -> ScaleStrides | None:
     else:
         stride, k_stride = single_stride(scale.shape, scale.stride()), 0
     reach = sum((size - 1) * step for size, step in zip(scale.shape, scale.stride(), strict=True))
-    return None if stride is None or max(reach, k_stride) >= 2**31 else ScaleStrides(stride, k_stride)
+    return None if stride is None or max(reach, k_stride) >= 2**29 else ScaleStrides(stride, k_stride)
 
 
 def rows_aligned(tensor: Tensor | None) -> bool:

@@ -66,10 +66,12 @@ def plan_linear(
     if not layout.rows_aligned(weight):
         reason = "the weight's rows are not runs of memory that start and end on multiples of 16 bytes"
         return Plan(Route("linear", "fallback", reason))
+    if not _within_reach(gpu, weight):
+        return Plan(Route("linear", "fallback", "the weight's rows are too far apart"))
 
     x_scales, weight_scales = layout.scale_strides(x_scale, x), layout.scale_strides(weight_scale, weight)
     usable = (
-        layout.rows_aligned(x),
+        layout.rows_aligned(x) and (_within_reach(gpu, x) or x.is_contiguous()),
         True,
         layout.row_stride(bias) is not None,
         x_scales is not None,
@@ -103,6 +105,11 @@ def plan_linear(
     }
     plan = _launches(gpu, problem, choice, values, x.device)
     return plan._replace(new_output=layout.allocator((*x.shape[:-1], n), dtype, x.device))
+
+
+def _within_reach(gpu: devices.Gpu, matrix: Tensor) -> bool:
+    """Whether the rows of a tile are near enough. A dense x spans at most twice what its weight may, which is allowed for."""
+    return MOST_ROWS * max(layout.row_stride(matrix) or 0, matrix.shape[-1]) * matrix.element_size() < gpu.manifest.tile_reach
 
 
 def _launches(gpu: devices.Gpu, p: Problem, choice: Choice, values: dict[str, int], device: torch.device) -> Plan:

@@ -174,7 +174,7 @@ def _plan(
     if copies := tuple(i for i, stride in enumerate(strides) if stride is None):
         return _Plan(Route(name, "kernel", "after a copy"), copies=copies)
     x_stride, scale_stride, _, other_stride, _ = (stride or 0 for stride in strides)
-    variant, grid = choose_rowwise(
+    variant, grid, prefetch = choose_rowwise(
         gpu,
         kernel_op,
         layout.KERNEL_DTYPES[x.dtype],
@@ -195,7 +195,7 @@ def _plan(
         scale_stride=scale_stride,
         dynamic=row_scale is not None,
         static_weight=bool(static_weight),
-        prefetch=1,
+        prefetch=prefetch,
         eps=eps,
         offset=offset,
     )

@@ -29,6 +29,7 @@ class Variant:
     sha256: str
     threads: int
     shared_bytes: int
+    blocks_per_unit: int
     arguments: tuple[Argument, ...]
     argument_bytes: int
     params: dict[str, Any]
@@ -45,6 +46,8 @@ class Variant:
 class Manifest:
     target: str
     pdl: bool
+    bandwidth: float  # bytes a microsecond, for each compute unit
+    tile_reach: int  # how many bytes a GEMM block's rows may span
     kinds: dict[torch.dtype, int]  # the codes by which kernels know element types
     variants: tuple[Variant, ...]
 
@@ -73,6 +76,6 @@ def read_manifest(target: str) -> Manifest:
             entry["path"] = path.parent / entry.pop("file")
             variants.append(Variant(**entry))
         kinds = {getattr(torch, name): code for name, code in data["kinds"].items()}
-        return Manifest(target, data["pdl"], kinds, tuple(variants))
+        return Manifest(target, data["pdl"], data["bandwidth"], data["tile_reach"], kinds, tuple(variants))
     except (ValueError, KeyError, TypeError) as error:
         raise RuntimeError(f"Cannot read {path}: {error!r}. {_REBUILD}") from error

@@ -1,4 +1,4 @@
-"""Which variant runs a row op, on what grid: list, filter, rank."""
+"""Which variant runs a row op, and on what grid: list, filter, rank."""
 
 from .devices import Gpu
 from .drivers import Grid
@@ -7,32 +7,34 @@ from .manifest import Variant
 from .plans import forced
 
 
-def _narrow(variants: list[Variant]) -> list[Variant]:
-    return [variant for variant in variants if variant.name == forced.variant] or variants
-
-
 def choose_rowwise(
     gpu: Gpu, op: str, dtype: str, fp8: bool, rows: int, width: int, *, whole_rows: bool, aligned: bool
-) -> tuple[Variant, Grid]:
-    """`whole_rows` says that the op reduces over a row; `aligned` that every row starts and ends on 16 bytes."""
+) -> tuple[Variant, Grid, bool]:
+    """The variant, its grid, and whether it should prefetch its input.
+
+    `whole_rows` says that the op reduces over a row; `aligned` that every row starts and ends on 16 bytes.
+    """
+    # Small enough for all blocks to start while the previous kernel still runs.
+    small = rows * width <= 8 * 1024 * gpu.units
+    # With about a row to each unit, spreading the rows further only adds the exchange.
+    spread = not gpu.units < 6 * rows <= 6 * gpu.units
 
     def can_run(variant: Variant) -> bool:
         p = variant.params
-        if p["aligned"] and not aligned:
+        if (p["aligned"] and not aligned) or (p["span"] == "piece") == whole_rows:
             return False
-        if p["span"] == "piece":
-            return not whole_rows
-        if fp8 and op != "norm" and not whole_rows:
-            return False
-        return p["span"] == "loop" or width <= p["block"] * p["cluster"]
+        return p["span"] != "row" or width <= p["block"] * p["cluster"]
 
     def rank(variant: Variant) -> tuple[int, ...]:
         p = variant.params
-        return not p["aligned"], p["span"] == "loop", p["block"] * p["cluster"], (p["cluster"] > 1) != (rows <= 32)
+        held = p["block"] * p["cluster"]
+        if p["span"] == "piece":
+            return variant.name != forced.variant, not p["aligned"], held if small or width < held else -held
+        return variant.name != forced.variant, not p["aligned"], width > held, held, (p["cluster"] > 1) != spread
 
-    variant = min(_narrow(list(filter(can_run, gpu.manifest.select(op=op, dtype=dtype, fp8=fp8)))), key=rank)
+    variant = min(filter(can_run, gpu.manifest.select(op=op, dtype=dtype, fp8=fp8)), key=rank)
     p = variant.params
     parts = ceil_div(width, p["block"]) if p["span"] == "piece" else p["cluster"]
     tiles = ceil_div(rows, p["rows"])
     layers = ceil_div(tiles, MOST_BLOCKS)
-    return variant, (parts, ceil_div(tiles, layers), layers)
+    return variant, (parts, ceil_div(tiles, layers), layers), small or whole_rows

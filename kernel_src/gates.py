@@ -1,0 +1,140 @@
+"""What a binary must show before it ships. Triton compiles each of these faults without a word."""
+
+import math
+import re
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, NamedTuple
+
+import triton
+from triton.compiler import CompiledKernel
+
+from .targets import Target
+
+if TYPE_CHECKING:
+    from .compiler import Variant
+
+_IR_FP8 = {"fp8e4b8": "f8E4M3FNUZ", "fp8e4nv": "f8E4M3FN"}
+_WIDE_LOAD = r"(?:global|buffer)_load_dwordx4"
+_MATRIX_TYPES = {"bf16": r"bf16(_1k)?", "fp16": r"(?<!b)f16", "fp8": r"fp8_fp8"}  # how the opcodes end
+
+
+class GateError(Exception):
+    """A variant compiled, but to something that must not ship."""
+
+
+def enforce(variant: "Variant", target: Target, compiled: CompiledKernel) -> None:
+    if problems := [problem for gate in _GATES[target.backend] for problem in gate(variant, target, compiled)]:
+        raise GateError(f"{variant.name} for {target.name}: {'; '.join(problems)}")
+
+
+class Load(NamedTuple):
+    """A load in Triton's IR, before it is split into instructions."""
+
+    size: int  # bytes, for the whole block
+    element: str
+    of_weight: bool  # it feeds a matrix instruction's first operand
+    buffered: bool  # a buffer load, not a global one
+
+
+def _count(shape: str) -> int:
+    return math.prod(map(int, re.findall(r"\d+", shape)))
+
+
+def loads(compiled: CompiledKernel) -> list[Load]:
+    pattern = r"= (tt\.load|amdg\.buffer_load) .*: tensor<((?:\d+x)+)(?:!tt\.ptr<)?([a-z]+(\d+)\w*)(.*)"
+    return [
+        Load(_count(shape) * int(bits) // 8, element, "dot_op<{opIdx = 0" in layout, "buffer" in op)
+        for op, shape, element, bits, layout in re.findall(pattern, compiled.asm["ttgir"])
+    ]
+
+
+def amd_figure(compiled: CompiledKernel, name: str) -> int:
+    """A number from the metadata or the comments at the end of the assembly."""
+    (value,) = re.findall(rf"[. ]{name}: +(\d+)", compiled.asm["amdgcn"])
+    return int(value)
+
+
+def _instructions(compiled: CompiledKernel, opcode: str) -> list[str]:
+    return [match[0] for match in re.finditer(rf"^\t(?:{opcode})(?:_e32|_e64|_sdwa)? .*", compiled.asm["amdgcn"], re.M)]
+
+
+def _is_gemm(variant: "Variant") -> bool:
+    return variant.kernel.__name__.startswith("gemm_")
+
+
+def _fits(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    if compiled.metadata.shared > target.shared_bytes:
+        yield f"it needs {compiled.metadata.shared} bytes of shared memory, and a block has {target.shared_bytes}"
+    if getattr(compiled.metadata, "global_scratch_size", 0) or compiled.metadata.profile_scratch_size:
+        yield "it needs Triton's scratch buffers, which the launcher leaves null"
+
+
+def _nvidia_spills(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
+        file.write(compiled.kernel)
+        file.flush()
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
+    ((stack, local),) = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
+    if size := int(stack) + int(local):
+        yield f"it spills, or has a stack: {size} bytes a thread"
+
+
+def _amd_spills(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    if count := amd_figure(compiled, "vgpr_spill_count") + amd_figure(compiled, "sgpr_spill_count"):
+        yield f"it spills {count} registers"
+    if size := amd_figure(compiled, "private_segment_fixed_size"):
+        yield f"it needs {size} bytes of scratch memory a thread"
+
+
+def _matrix_cores(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    if _is_gemm(variant):
+        dtype = variant.params["DTYPE"]
+        family = "v_smfmac" if variant.params.get("LOOP") == "sparse" else "v_mfma"
+        if not _instructions(compiled, rf"{family}_\w+{_MATRIX_TYPES.get(dtype, '')}"):
+            yield f"it has no {family} instruction for {dtype}"
+
+
+def _fp8_casts(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    ir = compiled.asm["ttgir"]
+    if foreign := set(re.findall(r"f8E\dM\d\w*", ir)) - {_IR_FP8.get(target.fp8 or "")}:
+        yield f"it uses {', '.join(sorted(foreign))}, which is not the target's FP8 format"
+    casts = re.findall(r"tt\.fp_to_fp (.*) -> (.*)", ir)
+    if any("f8E" in result for _, result in casts) and not _instructions(compiled, r"v_cvt_\w*pk_fp8_\w+"):
+        yield "its cast to FP8 is emulated"
+    if any("f8E" in source for source, _ in casts) and not _instructions(compiled, r"v_cvt_\w*f(16|32)_fp8"):
+        yield "its cast from FP8 is emulated"
+
+
+def _needed(variant: "Variant", target: Target, bulk: list[Load]) -> int:
+    """How many 128-bit instructions these loads make, if all is well. A load of less than that a thread makes none."""
+    return sum(load.size // (16 * variant.warps * target.warp_size) for load in bulk)
+
+
+def _wide_loads(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    if not variant.params.get("ALIGNED", True):
+        return
+    # A GEMM loads its operands as 32-bit words. Its scales, bias and output promise no alignment.
+    bulk = [load for load in loads(compiled) if load.element == "i32" or not _is_gemm(variant)]
+    found, needed = len(_instructions(compiled, _WIDE_LOAD)), _needed(variant, target, bulk)
+    if found < max(needed, _is_gemm(variant)):
+        yield f"only {found} of its loads are 128 bits wide, and its aligned data needs {max(needed, 1)}"
+
+
+def _streamed_weights(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
+    """A weight is read once, and must not push x out of the caches."""
+    if _is_gemm(variant):
+        found = sum(bool(re.search(r" (nt|slc)\b", line)) for line in _instructions(compiled, _WIDE_LOAD))
+        weights = [load for load in loads(compiled) if load.of_weight]
+        if target.name == "gfx90a":  # Triton cannot mark its buffer loads, which only a GEMM's first round needs
+            weights = [load for load in weights if not load.buffered]
+        needed = max(1, _needed(variant, target, weights))
+        if found < needed:
+            yield f"only {found} of its wide loads are non-temporal, and its weights need {needed}"
+
+
+_GATES = {
+    "cuda": [_fits, _nvidia_spills],
+    "hip": [_fits, _amd_spills, _matrix_cores, _fp8_casts, _wide_loads, _streamed_weights],
+}

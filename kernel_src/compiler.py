@@ -14,6 +14,7 @@ from triton.compiler import ASTSource, CompiledKernel
 from triton.experimental.gluon._runtime import GluonASTSource
 
 from .abi import Argument
+from .gates import enforce
 from .targets import Target
 
 
@@ -72,7 +73,8 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
 
 
 def describe(variant: Variant, target: Target, compiled: CompiledKernel) -> dict[str, Any]:
-    """The variant's entry in the manifest."""
+    """The variant's entry in the manifest, which it gets only if it passes the build gates."""
+    enforce(variant, target, compiled)
     arguments, layout = [], "@"
     for name, argument in variant.arguments.items():
         layout += argument.struct_code

@@ -14,7 +14,6 @@ from tqdm import tqdm
 from .abi import KINDS
 from .catalogue import catalogue
 from .compiler import compile_variant, describe
-from .occupancy import blocks_per_unit
 from .targets import TARGETS, wanted_targets
 
 MANIFEST_FORMAT = 1
@@ -25,8 +24,7 @@ def _compile(name: str, index: int) -> tuple[dict[str, Any], bytes]:
     target = TARGETS[name]
     variant = catalogue(target)[index]
     compiled = compile_variant(variant, target)
-    more = {"threads": compiled.metadata.num_warps * target.warp_size, "blocks_per_unit": blocks_per_unit(target, compiled)}
-    return describe(variant, target, compiled) | more, compiled.kernel
+    return describe(variant, target, compiled), compiled.kernel
 
 
 def build(targets: list[str], folder: Path) -> None:
@@ -44,7 +42,7 @@ def build(targets: list[str], folder: Path) -> None:
             (folder / name / entry["file"]).write_bytes(binary)
         # Last, because a folder without a manifest counts as not built.
         variants = [entry for entry, _ in results]
-        facts = {"pdl": target.pdl, "bandwidth": target.bandwidth, "tile_reach": target.tile_reach}
+        facts = {fact: getattr(target, fact) for fact in ("pdl", "bandwidth", "latency", "tile_reach")}
         manifest = {"format": MANIFEST_FORMAT, **facts, "kinds": KINDS, "variants": variants}
         (folder / name / "manifest.json").write_text(json.dumps(manifest))
 

@@ -28,8 +28,8 @@ def direct(block_m: int, block_n: int, *, warps: int, slice_bytes: int = 128, de
     return Tile("direct", block_m, block_n, warps, slice_bytes, depth)
 
 
-def early(block_n: int, *, warps: int, slice_bytes: int = 128) -> Tile:
-    return Tile("early", 8, block_n, warps, slice_bytes, 1, 16 // warps)
+def early(block_n: int, *, warps: int, slice_bytes: int = 128, fit: int | None = None) -> Tile:
+    return Tile("early", 8, block_n, warps, slice_bytes, 1, fit or 16 // warps)
 
 
 def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fit: int = 2) -> Tile:
@@ -40,17 +40,21 @@ def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fi
 # outer scales ("widening"); an FP8 weight with block scales, whose tiles serve the kind before it too.
 HOPPER_TILES = {
     "plain": [
+        direct(8, 16, warps=4, slice_bytes=256),
         direct(8, 16, warps=8, slice_bytes=256),
         direct(8, 16, warps=8, slice_bytes=256, depth=2),
         direct(8, 16, warps=16, slice_bytes=256),
         direct(8, 32, warps=8, slice_bytes=256),
+        direct(8, 32, warps=4),
         direct(16, 16, warps=16),
+        direct(16, 32, warps=4),
         staged(8, 16, depth=4),
         staged(8, 32, depth=3, fit=3),
         staged(8, 32, depth=5),
         staged(8, 64, depth=6),
         staged(16, 16, depth=3),
         staged(16, 32, depth=4),
+        staged(16, 64, depth=3, fit=3),
         staged(16, 64, depth=5),
         staged(32, 32, depth=7, slice_bytes=128),
         staged(32, 32, depth=6, fit=1),
@@ -64,9 +68,9 @@ HOPPER_TILES = {
     ],
     "widening": [
         direct(8, 16, warps=4, slice_bytes=256),
-        direct(8, 16, warps=8, slice_bytes=256),
-        direct(8, 16, warps=16, slice_bytes=256),
+        direct(8, 32, warps=4),
         early(16, warps=4, slice_bytes=256),
+        early(16, warps=8, fit=3),
         early(16, warps=8, slice_bytes=256),
         early(16, warps=16),
         early(16, warps=16, slice_bytes=256),
@@ -87,18 +91,26 @@ HOPPER_TILES = {
     ],
 }
 # AMD has no staged loop: its compute units have 512 KB of registers and 64 KB of LDS, so the queue is in registers.
-_AMD_TILES = [
+_AMD_COMMON = [
     direct(16, 16, warps=4, depth=2),
     direct(16, 16, warps=8, depth=2),
     direct(16, 16, warps=16, depth=2),
-    direct(16, 16, warps=8, depth=4),
-    direct(16, 32, warps=8, depth=2),
     direct(32, 32, warps=8),
-    direct(32, 64, warps=4),
     direct(64, 32, warps=4),
-    direct(64, 64, warps=4),
 ]
-AMD_TILES = {"plain": _AMD_TILES, "widening": [], "blocks": [_AMD_TILES[i] for i in (0, 1, 2, 5, 7)]}
+AMD_TILES = {
+    "plain": [
+        *_AMD_COMMON,
+        direct(16, 16, warps=8, depth=4),
+        direct(16, 32, warps=8, depth=2),
+        direct(32, 16, warps=8, depth=4),
+        direct(32, 32, warps=8, depth=2),
+        direct(32, 64, warps=4),
+        direct(64, 64, warps=4),
+    ],
+    "widening": [],
+    "blocks": _AMD_COMMON,
+}
 
 
 def catalogue(target: Target) -> list[Variant]:
@@ -114,7 +126,9 @@ def _gemms(target: Target) -> Iterator[Variant]:
     formats += [(dtype, "fp8", "outer", "widening") for dtype in HALVES]
     formats += [(dtype, "fp8", "blocks", "blocks") for dtype in (*HALVES, "fp8")]
     for dtype, weight, scales, kind in formats:
-        for tile in tiles[kind]:
+        # Widening to fp16 is a quarter of the work of widening to bf16, and not worth doing early.
+        plain = [t._replace(loop="direct") if t.loop == "early" else t for t in tiles[kind]]
+        for tile in {t[:-1]: t for t in plain}.values() if dtype == "fp16" else tiles[kind]:
             params = {"LOOP": tile.loop, "DTYPE": dtype, "WEIGHT": weight, "SCALES": scales}
             sizes = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "SLICE_BYTES": tile.slice_bytes}
             options = {}

@@ -15,6 +15,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from .abi import Argument
 from .gates import enforce
+from .occupancy import blocks_per_unit
 from .targets import Target
 
 
@@ -85,7 +86,8 @@ def describe(variant: Variant, target: Target, compiled: CompiledKernel) -> dict
         "kernel": compiled.metadata.name,
         "file": f"{variant.name}.{'hsaco' if target.backend == 'hip' else 'cubin'}",
         "sha256": hashlib.sha256(compiled.kernel).hexdigest(),
-        "threads": variant.warps * target.warp_size,
+        "threads": compiled.metadata.num_warps * target.warp_size,  # with any producer warps
+        "blocks_per_unit": blocks_per_unit(target, compiled),
         "shared_bytes": compiled.metadata.shared,
         "arguments": arguments,
         "argument_bytes": struct.calcsize(layout + "QQ"),  # Triton appends two scratch pointers, which stay null

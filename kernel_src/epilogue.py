@@ -9,7 +9,7 @@ import triton
 import triton.language as tl
 
 from .abi import BF16, FP16, FP32
-from .scales import Scales, load_scale
+from .scales import load_scale
 
 
 class Epilogue(NamedTuple):
@@ -19,8 +19,8 @@ class Epilogue(NamedTuple):
     accumulate: tl.tensor
     bias: tl.tensor
     bias_kind: tl.tensor  # 0 for none
-    x_scales: Scales
-    weight_scales: Scales
+    x_scales: tl.tuple  # Scales, or () where they have been applied already
+    weight_scales: tl.tuple
     end_m: tl.tensor  # where this block's rows and columns end
     end_n: tl.tensor
 

@@ -2,14 +2,12 @@
 
 import math
 import re
-import subprocess
-import tempfile
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-import triton
 from triton.compiler import CompiledKernel
 
+from .occupancy import amd_figure, nvidia_figures
 from .targets import Target
 
 if TYPE_CHECKING:
@@ -50,12 +48,6 @@ def loads(compiled: CompiledKernel) -> list[Load]:
     ]
 
 
-def amd_figure(compiled: CompiledKernel, name: str) -> int:
-    """A number from the metadata or the comments at the end of the assembly."""
-    (value,) = re.findall(rf"[. ]{name}: +(\d+)", compiled.asm["amdgcn"])
-    return int(value)
-
-
 def _instructions(compiled: CompiledKernel, opcode: str) -> list[str]:
     return [match[0] for match in re.finditer(rf"^\t(?:{opcode})(?:_e32|_e64|_sdwa)? .*", compiled.asm["amdgcn"], re.M)]
 
@@ -72,12 +64,8 @@ def _fits(variant: "Variant", target: Target, compiled: CompiledKernel) -> Itera
 
 
 def _nvidia_spills(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
-    with tempfile.NamedTemporaryFile(suffix=".cubin") as file:
-        file.write(compiled.kernel)
-        file.flush()
-        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", file.name], text=True)
-    ((stack, local),) = re.findall(r"STACK:(\d+) SHARED:\d+ LOCAL:(\d+)", usage)
-    if size := int(stack) + int(local):
+    figures = nvidia_figures(compiled)
+    if size := figures["STACK"] + figures["LOCAL"]:
         yield f"it spills, or has a stack: {size} bytes a thread"
 
 

@@ -29,6 +29,7 @@ class Tile(NamedTuple):
     first_k: gl.tensor
     depth: gl.tensor  # how many elements along K
     static_weight: gl.tensor
+    starts_early: gl.tensor  # whether it may be running before earlier kernels end
 
 
 @gluon.jit
@@ -47,6 +48,7 @@ def gemm_skinny(
     k_bytes: abi.Int16x,
     split_bytes: abi.Int16x,
     block_rows: abi.Int,
+    first_wave: abi.Int,
     x_scale_stride: abi.Int,
     x_scale_k_stride: abi.Int,
     weight_scale_stride: abi.Int,
@@ -70,7 +72,7 @@ def gemm_skinny(
 
     A block takes `block_rows` rows of the weight, at most BLOCK_N: any number, so that the blocks can fill the
     GPU evenly. Sizes along K are in bytes of the weight, and the strides of x and the weight are in bytes.
-    With several splits, `out` is fp32 (splits, m, n).
+    `first_wave` is how many N tiles the GPU holds at once. With several splits, `out` is fp32 (splits, m, n).
 
     x is of DTYPE, and so is the weight, unless WEIGHT is "fp8". SCALES says where scales are applied:
 
@@ -92,6 +94,7 @@ def gemm_skinny(
         start >> W_SHIFT,
         gl.minimum(split_bytes, k_bytes - start) >> W_SHIFT,
         static_weight,
+        gl.program_id(0) < first_wave,
     )
     x_scales = Scales(x_scale, x_scale_stride, x_scale_k_stride, 0)
     weight_scales = Scales(weight_scale, weight_scale_stride, weight_scale_k_stride, weight_scale_shift)

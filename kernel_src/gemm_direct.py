@@ -39,7 +39,10 @@ def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T
     SHIFT: gl.constexpr = 2 if DTYPE.is_fp8() else 1
     IS_WEIGHT: gl.constexpr = word.type.layout.operand_index == 0
     inside = None if end is None else word < (end - k) >> SHIFT
-    if T.backend == "hip":
+    if T.name == "gfx90a" and IS_WEIGHT and end is None:
+        # Triton drops the cache modifier of this target's buffer loads.
+        return gl.load(first + row + word + (k >> SHIFT), cache_modifier=".cg")
+    elif T.backend == "hip":
         # A buffer load is masked without a branch; after a branch, LLVM waits for every load in flight at once.
         # Its offsets have 32 bits (`Target.tile_reach`). ".cg" makes it non-temporal.
         return buffer_load(first + (k >> SHIFT), row.to(gl.int32) + word, inside, cache=".cg" if IS_WEIGHT else None)
@@ -138,7 +141,7 @@ def direct_loop(
 
     if T.pdl:
         if tile.static_weight == 0:
-            size = (tile.depth - last) * (W_BITS // 8)
+            size = (tile.depth - last) * (W_BITS // 8) * tile.starts_early
             prefetch_rows(tile.weight.first + last * (W_BITS // 8), tile.weight.stride, tile.weight.rows, size, T)
             wait_for_earlier_kernels(T)
         for i in gl.static_range(DEPTH):

@@ -117,7 +117,7 @@ def _produce(
     first = 3 * gl.program_id(0) % gl.maximum(steps - DEPTH + 1, 1)
 
     if tile.static_weight == 0:
-        size = gl.minimum(end - first * STEP, DEPTH * STEP) * SIZE
+        size = gl.minimum(end - first * STEP, DEPTH * STEP) * SIZE * tile.starts_early
         prefetch_rows(tile.weight.first + first * STEP * SIZE, tile.weight.stride, tile.weight.rows, size, T)
         wait_for_earlier_kernels(T)
     for i in gl.static_range(DEPTH):
@@ -173,7 +173,9 @@ def _consume(
     X_LINES: gl.constexpr = queue.x.shape[1]
     BLOCK_N: gl.constexpr = W_LINES // SLICES
     BLOCK_M: gl.constexpr = X_LINES // SLICES
-    ACC: gl.constexpr = gl.NVMMADistributedLayout([3, 0], [WARPS, 1], [16, X_LINES, 256 // queue.x.dtype.primitive_bitwidth])
+    ACC: gl.constexpr = gl.NVMMADistributedLayout(
+        [3, 0], [WARPS, 1], [16, X_LINES, 256 // queue.x.dtype.primitive_bitwidth]
+    )
     VECTOR: gl.constexpr = min(8, BLOCK_M * BLOCK_N // (32 * WARPS))
     LANES: gl.constexpr = BLOCK_N // VECTOR
     OUT: gl.constexpr = gl.BlockedLayout([VECTOR, 1], [LANES, 32 // LANES], [1, WARPS], [0, 1])

@@ -75,7 +75,9 @@ def _widen_pair(source: str, result: str, dtype: gl.dtype) -> str:
 @gluon.jit
 def widen(values: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
     """FP8 values as 16-bit ones."""
-    return gl.inline_asm_elementwise(_widen_pair("$1", "$0", DTYPE), "=r,h", [values], gl.uint16, True, 2).to(DTYPE, bitcast=True)
+    return gl.inline_asm_elementwise(_widen_pair("$1", "$0", DTYPE), "=r,h", [values], gl.uint16, True, 2).to(
+        DTYPE, bitcast=True
+    )
 
 
 @gluon.jit

@@ -15,7 +15,9 @@ from .targets import Target
 
 
 @gluon.constexpr_function
-def accumulator_layout(target: Target, dtype: gl.dtype, weight: gl.dtype, warps: int) -> AMDMFMALayout | gl.NVMMADistributedLayout:
+def accumulator_layout(
+    target: Target, dtype: gl.dtype, weight: gl.dtype, warps: int
+) -> AMDMFMALayout | gl.NVMMADistributedLayout:
     if target.backend == "cuda":
         return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
     depth = 32 if dtype.is_fp8() or target.mfma_version >= 4 else 16

@@ -4,7 +4,6 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import abi
-
 from .fp8 import fp8_type
 from .hopper import exchange, open_mailbox, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
 from .scales import load_scale
@@ -221,6 +220,7 @@ def rowwise(
                 gl.store(scale.to(gl.pointer_type(gl.float32)) + row, divisor, (row < rows) & (part == 0))
     if FP8:
         factor = factor / divisor
+        factor = gl.where(factor > 3e38, 3e38, factor)  # a norm of zeros would give 0 * infinity
 
     _store(out, weighted, factor, divisor, inside, OP, T)
     if SPAN == "loop":

@@ -18,6 +18,7 @@ class Target:
     fp8: str | None  # Triton's name for the native FP8 type
     fp8_limit: float
     bandwidth: float  # of memory, in bytes a microsecond for each compute unit of the target's main product
+    latency: float  # of a load while memory is busy, in microseconds
     mfma_version: int = 0
     tile_reach: int = 2**62  # how many bytes a GEMM block's rows may span
     pdl: bool = False  # programmatic dependent launch
@@ -32,14 +33,19 @@ class Target:
         return str(astuple(self))
 
 
+def _cdna(name: str, version: int, lds_kib: int, fp8: str | None, fp8_limit: float, bandwidth: float) -> Target:
+    # The latency is assumed, not measured. Too high a guess only keeps more loads in flight than are needed.
+    return Target(name, "hip", 64, lds_kib * 1024, fp8, fp8_limit, bandwidth, 1.5, version, tile_reach=2**30)
+
+
 TARGETS = {
     target.name: target
     for target in (
-        Target("gfx90a", "hip", 64, 64 * 1024, None, 0.0, 1.6e6 / 104, mfma_version=2, tile_reach=2**30),
-        # e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
-        Target("gfx942", "hip", 64, 64 * 1024, "fp8e4b8", 224.0, 5.3e6 / 304, mfma_version=3, tile_reach=2**30),
-        Target("gfx950", "hip", 64, 160 * 1024, "fp8e4nv", 448.0, 8e6 / 256, mfma_version=4, tile_reach=2**30),
-        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, 4.8e6 / 132, pdl=True, clusters=True),
+        _cdna("gfx90a", 2, 64, None, 0.0, 1.6e6 / 104),  # one die of an MI250
+        # MI300X. e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
+        _cdna("gfx942", 3, 64, "fp8e4b8", 224.0, 5.3e6 / 304),
+        _cdna("gfx950", 4, 160, "fp8e4nv", 448.0, 8e6 / 256),  # MI355X
+        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, 4.8e6 / 132, 0.721, pdl=True, clusters=True),  # H200
     )
 }
 DEFAULT_TARGET = "gfx942"

@@ -1,5 +1,8 @@
 """Prebuilt GPU kernels for LLM decoding. Needs torch alone: nothing is compiled or tuned at run time."""
 
+from . import layers
+from .models.matching import tag_layers
+from .models.swap import accelerate, restore
 from .ops.activation import silu_mul, silu_mul_fp8
 from .ops.compat import residual_rms, skinny_gemm, swiglu
 from .ops.linear import linear
@@ -7,17 +10,25 @@ from .ops.norm import rms_norm, rms_norm_fp8
 from .ops.quantize import quantize_fp8
 from .runtime.devices import fp8_dtype
 from .runtime.paths import record_paths
+from .tools.checking import check
+from .tools.tuning import tune
 
 __all__ = [
+    "accelerate",
+    "check",
     "fp8_dtype",
+    "layers",
     "linear",
     "quantize_fp8",
     "record_paths",
     "residual_rms",
+    "restore",
     "rms_norm",
     "rms_norm_fp8",
     "silu_mul",
     "silu_mul_fp8",
     "skinny_gemm",
     "swiglu",
+    "tag_layers",
+    "tune",
 ]

@@ -57,7 +57,9 @@ def check_writable(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} is written in place, but it is an expanded view; pass {name}.contiguous()")
 
 
-def check_scale(name: str, scale: Tensor, device: torch.device, rows: Sequence[int], blocks: tuple[int, ...] | None = None) -> None:
+def check_scale(
+    name: str, scale: Tensor, device: torch.device, rows: Sequence[int], blocks: tuple[int, ...] | None = None
+) -> None:
     """fp32: one value, one for each row of a tensor whose leading dimensions are `rows`, or of shape `blocks`."""
     if not isinstance(scale, Tensor):
         raise TypeError(f"{name} must be a tensor, not {type(scale).__name__}; pass torch.tensor(value, device=...)")

@@ -1,6 +1,7 @@
 """Registers an op with torch, and routes each call to it, around it, or to its differentiable reference."""
 
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -16,13 +17,13 @@ _LIBRARY = torch.library.Library(add_op_namespace_prefix("").removesuffix("::"),
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _needs_gradient(tensors: tuple[Any, ...]) -> bool:
+def _needs_gradient(tensors: Sequence[Any]) -> bool:
     if forward_ad._current_level >= 0:
         return True
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _can_run_directly(tensors: tuple[Any, ...]) -> bool:
+def _can_run_directly(tensors: Sequence[Any]) -> bool:
     """Whether these are ordinary tensors, and nothing (a tracer, a mode, autograd) has to see the call."""
     if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _get_tracing_state():
         return False
@@ -43,35 +44,62 @@ def register(
     """Define an op whose tensor arguments come first, and return the fastest correct way to call it.
 
     All four functions take the op's arguments. `run` does the work on real tensors, and checks them itself.
+    An op with optional in-place arguments also gets the overload `pure`, without them: Inductor fails on
+    a mutating op that is given nothing to mutate.
     """
-    name = schema.partition("(")[0]
-    count = schema.partition("->")[0].count("Tensor")
-    _LIBRARY.define(schema, tags=(torch.Tag.pt2_compliant_tag,))
-    op = getattr(ops, name).default
+    name, listed, result = re.split(r"\((.*)\) -> ", schema)
+    parameters = listed.split(", ")
+    count = listed.count("Tensor")
+    optional = [i for i, parameter in enumerate(parameters) if "!)?" in parameter]
+    others = [i for i in range(len(parameters)) if i not in optional]
 
     def differentiable(*args: Any) -> Any:
         if not is_dynamo_compiling():
             take(Route(name, "fallback", "gradients are needed"), args[0].device)
         return reference(*args)
 
-    def checked_fake(*args: Any) -> Any:
-        check(*args)
-        return fake(*args)
+    def define(overload: str, positions: Sequence[int]) -> Any:
+        full_name = f"{name}.{overload}".removesuffix(".default")
+        signature = ", ".join(parameters[i] for i in positions)
+        _LIBRARY.define(f"{full_name}({signature}) -> {result}", tags=(torch.Tag.pt2_compliant_tag,))
+        op = getattr(getattr(ops, name), overload)
 
-    def autograd_kernel(*args: Any) -> Any:
-        if _needs_gradient(args[:count]):
-            check(*args)
-            return differentiable(*args)
-        with torch._C._AutoDispatchBelowAutograd():
-            return op(*args)
+        def completed(given: tuple[Any, ...]) -> list[Any]:
+            args: list[Any] = [None] * len(parameters)
+            for i, value in zip(positions, given, strict=True):
+                args[i] = value
+            return args
+
+        def checked_fake(*given: Any) -> Any:
+            check(*completed(given))
+            return fake(*completed(given))
+
+        def autograd_kernel(*given: Any) -> Any:
+            args = completed(given)
+            if _needs_gradient(args[:count]):
+                check(*args)
+                return differentiable(*args)
+            if _can_run_directly(args[:count]):
+                return run(*args)
+            with torch._C._AutoDispatchBelowAutograd():
+                return op(*given)
+
+        _LIBRARY.impl(full_name, lambda *given: run(*completed(given)), "CompositeExplicitAutograd")
+        _LIBRARY.impl(full_name, autograd_kernel, "Autograd")
+        torch.library.register_fake(add_op_namespace_prefix(full_name), checked_fake, lib=_LIBRARY)
+        return op
+
+    default = define("default", range(len(parameters)))
+    pure = define("pure", others) if optional else None
 
     def call(*args: Any) -> Any:
         if not is_dynamo_compiling() and _can_run_directly(args[:count]):
             return run(*args)  # the dispatcher would cost as much as the launch
         check(*args)
-        return differentiable(*args) if _needs_gradient(args[:count]) else op(*args)
+        if _needs_gradient(args[:count]):
+            return differentiable(*args)
+        if pure is not None and all(args[i] is None for i in optional):
+            return pure(*[args[i] for i in others])
+        return default(*args)
 
-    _LIBRARY.impl(name, run, "CompositeExplicitAutograd")
-    _LIBRARY.impl(name, autograd_kernel, "Autograd")
-    torch.library.register_fake(add_op_namespace_prefix(name), checked_fake, lib=_LIBRARY)
     return call

@@ -8,7 +8,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-KERNEL_DTYPES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float8_e4m3fn: "fp8", torch.float8_e4m3fnuz: "fp8"}
+KERNEL_DTYPES = {
+    torch.bfloat16: "bf16",
+    torch.float16: "fp16",
+    torch.float8_e4m3fn: "fp8",
+    torch.float8_e4m3fnuz: "fp8",
+}
 
 
 def single_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -85,5 +90,6 @@ def allocator(shape: Sequence[int], dtype: torch.dtype, device: torch.device) ->
     if device.type != "cuda":
         return anywhere
     # The allocator of torch.compile's own code: a third of the time of `torch.empty`, on the current device only.
-    here, current_device, index = torch._C._dynamo.guards._empty_strided_cuda, torch._C._cuda_getDevice, device.index
+    here = torch._C._dynamo.guards._empty_strided_cuda  # type: ignore[attr-defined]
+    current_device, index = torch._C._cuda_getDevice, device.index
     return lambda: here(shape, strides, dtype) if current_device() == index else anywhere()

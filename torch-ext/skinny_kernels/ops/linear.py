@@ -8,7 +8,16 @@ from torch import Tensor
 from ..runtime.paths import recorders, take
 from ..runtime.plans import plans, remember, signature
 from . import layout
-from .checks import FLOATS, FP8_LIMITS, check_native_fp8, check_rows, check_scale, check_shape, check_tensor, check_writable
+from .checks import (
+    FLOATS,
+    FP8_LIMITS,
+    check_native_fp8,
+    check_rows,
+    check_scale,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from .dispatch import register
 from .linear_plan import plan_linear
 
@@ -100,7 +109,7 @@ def _check(
             raise TypeError(f"bias is {bias.dtype} but the result is {dtype}; convert it with .to({dtype})")
 
 
-def _real(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype, block_rows: int) -> Tensor:
+def real_values(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype, block_rows: int) -> Tensor:
     """Stored values times their scales."""
     if scale is None:
         return tensor.to(dtype)
@@ -124,7 +133,7 @@ def _reference(
     if x.dtype == weight.dtype == dtype and x_scale is None and (bias is None or bias.dtype == dtype):
         return torch.nn.functional.linear(x, weight, bias).to(dtype).contiguous()
     wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-    y = torch.nn.functional.linear(_real(x, x_scale, wide, 1), _real(weight, weight_scale, wide, 128))
+    y = torch.nn.functional.linear(real_values(x, x_scale, wide, 1), real_values(weight, weight_scale, wide, 128))
     return (y if bias is None else y + bias).to(dtype).contiguous()
 
 
@@ -202,7 +211,9 @@ _linear = register(
 def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
     _check_operands("skinny_a", skinny_a, "b.t()", weight, split_k)
     if skinny_a.dtype not in FP8_LIMITS:
-        raise TypeError(f"skinny_a is {skinny_a.dtype}, but it must be FP8; quantise it with quantize_fp8, or call linear")
+        raise TypeError(
+            f"skinny_a is {skinny_a.dtype}, but it must be FP8; quantise it with quantize_fp8, or call linear"
+        )
     check_scale("scale_tensor", scale_tensor, skinny_a.device, skinny_a.shape[:-1])
     check_tensor("output", output, skinny_a.device)
     check_rows("output", output)

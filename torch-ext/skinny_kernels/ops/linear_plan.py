@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.gemm_choice import Choice, Problem, choose_gemm
+from ..runtime.gemm_choice import choose_gemm
 from ..runtime.launch import Launch, ceil_div
 from ..runtime.paths import Route
+from ..runtime.problem import Choice, Problem
 from . import layout, linear_vendor
 
 MOST_ROWS = 64
@@ -18,7 +19,7 @@ MOST_ROWS = 64
 
 class Plan(NamedTuple):
     route: Route
-    gemm: Launch | None = None
+    gemm: Any = None  # a Launch
     new_output: Any = None
     sum_splits: Launch | None = None
     new_workspace: Any = None
@@ -87,7 +88,7 @@ def plan_linear(
         return Plan(Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices"), vendor=sliced)
 
     out_stride = n if output is None else layout.row_stride(output) or 0
-    choice = choose_gemm(gpu, problem, split_k, wide_stores=(n | out_stride) % 8 == 0, has_vendor=vendor is not None)
+    choice = choose_gemm(gpu, problem, out_stride, split_k, has_vendor=vendor is not None)
     if choice is None:
         return Plan(Route("linear", "vendor", "faster at this size"), vendor=vendor)
     values = {
@@ -108,8 +109,11 @@ def plan_linear(
 
 
 def _within_reach(gpu: devices.Gpu, matrix: Tensor) -> bool:
-    """Whether the rows of a tile are near enough. A dense x spans at most twice what its weight may, which is allowed for."""
-    return MOST_ROWS * max(layout.row_stride(matrix) or 0, matrix.shape[-1]) * matrix.element_size() < gpu.manifest.tile_reach
+    """Whether a tile's rows are near enough. The reach leaves room for a dense x twice as wide as its weight."""
+    return (
+        MOST_ROWS * max(layout.row_stride(matrix) or 0, matrix.shape[-1]) * matrix.element_size()
+        < gpu.manifest.tile_reach
+    )
 
 
 def _launches(gpu: devices.Gpu, p: Problem, choice: Choice, values: dict[str, int], device: torch.device) -> Plan:
@@ -117,6 +121,7 @@ def _launches(gpu: devices.Gpu, p: Problem, choice: Choice, values: dict[str, in
     grid = choice.grid(p)
     values |= {"m": p.m, "n": p.n, "k_bytes": p.k_bytes, "static_weight": p.static_weight, "splits": grid[2]}
     values |= {"split_bytes": choice.split_bytes(p), "block_rows": choice.block_rows}
+    values["first_wave"] = gpu.units * choice.variant.blocks_per_unit
     if grid[2] == 1:
         return Plan(route, Launch(gpu, choice.variant, grid, **values))
     partials = {"out_stride": p.n, "bias_kind": 0, "out_kind": gpu.manifest.kinds[torch.float32], "accumulate": 0}

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..runtime.devices import Gpu
-from ..runtime.gemm_choice import WORKSPACE_CAP
 from ..runtime.launch import Launch, ceil_div
+from ..runtime.problem import workspace_cap
 from . import layout
 from .checks import FP8_LIMITS
 
@@ -62,7 +62,7 @@ def can_dequantize(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.
         weight.dtype in FP8_LIMITS
         and dtype in (_HALVES if x.dtype in FP8_LIMITS else (x.dtype,))
         and (bias is None or bias.dtype == dtype)
-        and 2 * weight.shape[1] <= WORKSPACE_CAP // 16
+        and 2 * weight.shape[1] <= workspace_cap() // 16
     )
 
 
@@ -79,8 +79,8 @@ class Dequantizing:
         dtype: torch.dtype,
     ) -> None:
         self.new_output = layout.allocator((*x.shape[:-1], len(weight)), dtype, x.device)
-        self.weight_slices = _Slices(gpu, weight, weight_scales, dtype)
-        self.x_slices = _Slices(gpu, x, x_scales, dtype) if x.dtype in FP8_LIMITS else None
+        self.weight_slices = Slices(gpu, weight, weight_scales, dtype)
+        self.x_slices = Slices(gpu, x, x_scales, dtype) if x.dtype in FP8_LIMITS else None
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Any, weight_scale: Any) -> Tensor:
         result = self.new_output()
@@ -96,13 +96,13 @@ class Dequantizing:
         return result
 
 
-class _Slices:
+class Slices:
     """Yields (rows, those rows in 16 bits) of an FP8 matrix, reusing one buffer of at most half the cap."""
 
     def __init__(self, gpu: Gpu, q: Tensor, scales: layout.ScaleStrides, dtype: torch.dtype) -> None:
         total, width = math.prod(q.shape[:-1]), q.shape[-1]
         # Multiples of 8 rows keep each slice of the output aligned.
-        step = min(total, WORKSPACE_CAP // 2 // (2 * width) // 8 * 8)
+        step = min(total, workspace_cap() // 2 // (2 * width) // 8 * 8)
         self.new_buffer = layout.allocator((step, width), dtype, q.device)
         variant = gpu.manifest.only("dequantize", dtype=layout.KERNEL_DTYPES[dtype])
         values = {"q_stride": layout.row_stride(q) or 0, "width": width}

@@ -30,4 +30,6 @@ def _formula(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-_op = rowwise.define("quantize_fp8(Tensor x, Tensor? scale, Tensor(a!)? row_scale) -> Tensor", "quantize", _check, _formula)
+_op = rowwise.define(
+    "quantize_fp8(Tensor x, Tensor? scale, Tensor(a!)? row_scale) -> Tensor", "quantize", _check, _formula
+)

@@ -15,10 +15,10 @@ import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.row_choice import choose_rowwise
 from ..runtime.launch import Launch
 from ..runtime.paths import Route, recorders, take
 from ..runtime.plans import plans, remember, signature
+from ..runtime.row_choice import choose_rowwise
 from . import layout
 from .checks import FP8_LIMITS, check_scale, check_shape, check_tensor, check_writable
 from .dispatch import register
@@ -28,14 +28,16 @@ MIN_SCALE = 2.0**-126
 
 class _Plan(NamedTuple):
     route: Route
-    launch: Launch | None = None
+    launch: Any = None  # a Launch
     new_output: Any = None
     half: int = 0  # bytes from the gate to `up`, where both are in x
     copies: tuple[int, ...] = ()  # positions of the arguments whose strides the kernel cannot follow
     reach: int = 0  # x and a residual that start closer than this many bytes may overlap
 
 
-def quantized(op: Callable[..., Tensor], name: str, x: Tensor, scale: Tensor | None, *rest: Any) -> tuple[Tensor, Tensor]:
+def quantized(
+    op: Callable[..., Tensor], name: str, x: Tensor, scale: Tensor | None, *rest: Any
+) -> tuple[Tensor, Tensor]:
     """Call a row op for FP8 output, with the given scale or with one computed per row."""
     if scale is not None:
         return op(x, scale, None, *rest), scale
@@ -47,11 +49,13 @@ def quantized(op: Callable[..., Tensor], name: str, x: Tensor, scale: Tensor | N
 def define(
     schema: str, kernel_op: str, check_inputs: Callable[..., None], formula: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
-    """Register a row op. The two functions take its arguments without the scales; `formula` gives the unrounded result."""
+    """Register a row op. The functions take its arguments less the scales; `formula` gives the unrounded result."""
     name = schema.partition("(")[0]
     in_place = kernel_op == "norm"
 
-    def output(x: Tensor, scale: Tensor | None, row_scale: Tensor | None, other: Tensor | None = None, *_: Any) -> tuple[tuple[int, ...], torch.dtype]:
+    def output(
+        x: Tensor, scale: Tensor | None, row_scale: Tensor | None, other: Tensor | None = None, *_: Any
+    ) -> tuple[tuple[int, ...], torch.dtype]:
         width = x.shape[-1] // 2 if kernel_op == "silu_mul" and other is None else x.shape[-1]
         return (*x.shape[:-1], width), x.dtype if scale is None and row_scale is None else devices.fp8_dtype(x.device)
 
@@ -93,7 +97,7 @@ def define(
         key = (name, signature(x), signature(scale), signature(row_scale), signature(other), signature(weight), options)
         plan = plans.get(key)
         if plan is None or plan.launch is None:
-            args = [x, scale, row_scale, other, weight, *options][:arity]
+            args: list[Any] = [x, scale, row_scale, other, weight, *options][:arity]
             if plan is None:
                 check(*args)
                 plan = remember(key, _plan(name, kernel_op, *output(*args), *args))

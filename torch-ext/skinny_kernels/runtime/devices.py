@@ -25,6 +25,7 @@ class Gpu:
     current_device: Callable[[], int]
     current_stream: Callable[[int], int]
     select_device: Callable[[int], AbstractContextManager[object]]
+    name: str = "GPU"
     _functions: dict[Variant, ctypes.c_void_p] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
@@ -64,10 +65,18 @@ def gpu_of(device: torch.device) -> Gpu | None:
         driver: Driver = HipDriver(HipDriver.loaded_library())
     else:
         driver = CudaDriver(ctypes.CDLL("libcuda.so.1"), device.index)
-    units = torch.cuda.get_device_properties(device).multi_processor_count
-    # torch.cuda's public forms of these two cost microseconds a call.
-    current_device, current_stream = torch._C._cuda_getDevice, torch._C._cuda_getCurrentRawStream
-    return Gpu(read_manifest(target), driver, device.index, units, current_device, current_stream, torch.cuda.device)
+    properties = torch.cuda.get_device_properties(device)
+    return Gpu(
+        read_manifest(target),
+        driver,
+        device.index,
+        properties.multi_processor_count,
+        # torch.cuda's public forms of these two cost microseconds a call.
+        torch._C._cuda_getDevice,
+        torch._C._cuda_getCurrentRawStream,
+        torch.cuda.device,
+        properties.name,
+    )
 
 
 def _uses_fnuz(device: torch.device) -> bool:

@@ -1,56 +1,97 @@
 """Which variant runs a GEMM, and how the work is cut into blocks: list, filter, rank."""
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Iterable, Iterator
 
+from . import cost, tuning_file
 from .devices import Gpu
-from .drivers import Grid
 from .launch import MOST_BLOCKS, ceil_div
 from .manifest import Variant
 from .plans import forced
+from .problem import Choice, Problem, row_step, workspace_cap
 
-WORKSPACE_CAP = 128 << 20
-
-
-class Problem(NamedTuple):
-    dtype: str  # of x
-    weight: str
-    scales: str  # "outer" or "blocks", as the kernel has them
-    m: int
-    n: int
-    k: int
-    static_weight: bool
-
-    @property
-    def k_bytes(self) -> int:
-        return self.k if self.weight == "fp8" else 2 * self.k
+VENDOR = "vendor"  # in place of a variant's name
+SPLITS = (1, 2, 3, 4, 6, 8, 16)
 
 
-class Choice(NamedTuple):
-    variant: Variant
-    block_rows: int  # weight rows to a block
-    splits: int  # at most; the grid has the true number
-
-    def split_bytes(self, p: Problem) -> int:
-        return ceil_div(p.k_bytes, 128 * self.splits) * 128  # whole cache lines, and whole blocks of scales
-
-    def grid(self, p: Problem) -> Grid:
-        """N tiles, M tiles and splits, none of them empty."""
-        m_tiles = ceil_div(p.m, self.variant.params["block_m"])
-        return ceil_div(p.n, self.block_rows), m_tiles, ceil_div(p.k_bytes, self.split_bytes(p))
-
-    def workspace_bytes(self, p: Problem) -> int:
-        """Split-K keeps one fp32 result per split. The filter and the launch both ask here."""
-        splits = self.grid(p)[2]
-        return 4 * splits * p.m * p.n if splits > 1 else 0
-
-    def __str__(self) -> str:
-        return f"{self.variant.name}, {self.block_rows} rows a block, split-K {self.splits}"
+def variants_for(gpu: Gpu, p: Problem, out_stride: int) -> list[Variant]:
+    """Every variant that gives the right result."""
+    return [
+        variant
+        for variant in gpu.manifest.select(dtype=p.dtype, weight=p.weight)
+        if "loop" in variant.params
+        # Block scales are the general case, where only the weight has scales.
+        and (variant.params["scales"] == p.scales or (p.scales == "outer" and p.dtype != p.weight))
+        and (p.n | out_stride) % row_step(variant) == 0
+    ]
 
 
-def choose_gemm(gpu: Gpu, p: Problem, split_k: int | None, *, wide_stores: bool, has_vendor: bool) -> Choice | None:
-    vs = gpu.manifest.select(dtype=p.dtype, weight=p.weight, scales=p.scales)
-    vs = [v for v in vs if wide_stores or v.params["loop"] != "staged"]
-    vs = [v for v in vs if v.name == forced.variant] or vs
-    variant = min(vs, key=lambda v: (ceil_div(p.m, v.params["block_m"]), v.params["block_m"]))
-    return Choice(variant, variant.params["block_n"], min(split_k or 1, max(1, WORKSPACE_CAP // (4 * p.m * p.n))))
+def suited(variants: list[Variant], m: int) -> list[Variant]:
+    """Those with the least tile that holds all m rows, and those that take them in up to four tiles."""
+    heights = {variant.params["block_m"] for variant in variants if variant.params["loop"] != "sparse"}
+    most = min((height for height in heights if height >= m), default=max(heights))
+    return [variant for variant in variants if min(m / 4, most) <= variant.params["block_m"] <= most]
+
+
+def candidates(gpu: Gpu, p: Problem, variants: list[Variant], splits: Iterable[int]) -> Iterator[Choice]:
+    """Each variant and number of splits, with full tiles and with rows shared out evenly among the compute units."""
+    for variant in variants:
+        full, step = variant.params["block_n"], row_step(variant)
+        for count in sorted({Choice(variant, full, count).grid(p)[2] for count in splits}):
+            copies = count * ceil_div(p.m, variant.params["block_m"])
+            sizes = {full}
+            for wave in (gpu.units, gpu.units * variant.blocks_per_unit):
+                tiles = ceil_div(ceil_div(p.n, full) * copies, wave) * wave // copies
+                sizes.add(ceil_div(p.n, tiles * step) * step)
+            yield from (Choice(variant, rows, count) for rows in sorted(sizes, reverse=True))
+
+
+def fits(choice: Choice, p: Problem, cap: int) -> bool:
+    """The one guard on workspace: for the default choice, a tuned one, a caller's split_k and the tuner."""
+    return choice.workspace_bytes(p) <= cap
+
+
+def default_choice(gpu: Gpu, p: Problem, variants: list[Variant], splits: Iterable[int] | None = None) -> Choice:
+    """The candidate that the cost model ranks first. `splits` of None lets it choose."""
+    if len(variants) > 1:  # the sparse instruction's speed is unmeasured, so it runs only when it is named
+        variants = [variant for variant in variants if variant.params["loop"] != "sparse"]
+
+    def worthwhile(choice: Choice) -> bool:
+        # Splitting pays only while units would stand idle, and each split is still a long read.
+        blocks = ceil_div(p.n, choice.variant.params["block_n"]) * choice.grid(p)[1] * choice.splits
+        most = gpu.units * (2.05 if choice.variant.params["loop"] == "staged" or not gpu.manifest.pdl else 1)
+        return splits is not None or choice.splits == 1 or (blocks <= most and p.k_bytes >= 1024 * choice.splits)
+
+    cap = workspace_cap()
+    listed = candidates(gpu, p, variants, splits or SPLITS)
+    return min((c for c in listed if worthwhile(c) and fits(c, p, cap)), key=lambda c: cost.kernel_time(gpu, p, c))
+
+
+def choose_gemm(gpu: Gpu, p: Problem, out_stride: int, split_k: int | None, has_vendor: bool) -> Choice | None:
+    """How to run a GEMM; None for torch's own, where that exists and is faster."""
+    if has_vendor and forced.variant == VENDOR:
+        return None
+    usable = variants_for(gpu, p, out_stride)
+    named = [variant for variant in usable if variant.name == forced.variant]
+    variants = named or suited(usable, p.m)
+    cap = workspace_cap()
+    if split_k is not None:
+        count = min(split_k, ceil_div(p.k_bytes, 128), MOST_BLOCKS)
+        while not fits(Choice(variants[0], 1, count), p, cap):
+            count -= 1
+        choice = default_choice(gpu, p, variants, [count])
+    else:
+        choice = default_choice(gpu, p, variants)
+    if named:
+        return choice._replace(block_rows=forced.block_rows or choice.block_rows)
+    if split_k is not None:
+        return choice
+
+    has_vendor = has_vendor and forced.vendor
+    timings = tuning_file.lookup(gpu, p, usable) if forced.tuned else {}
+    # A tuning that did not time the default's binary was made for another build.
+    if choice.variant in timings:
+        tuned = [timing for timing in timings.values() if timing and (timing.choice or has_vendor)]
+        best = min(tuned, key=lambda timing: timing.microseconds, default=None)
+        if best and (best.choice is None or fits(best.choice, p, cap)):
+            return best.choice
+    return None if has_vendor and cost.vendor_is_faster(gpu, p, choice) else choice

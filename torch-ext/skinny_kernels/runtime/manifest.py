@@ -47,6 +47,7 @@ class Manifest:
     target: str
     pdl: bool
     bandwidth: float  # bytes a microsecond, for each compute unit
+    latency: float  # of a load, in microseconds
     tile_reach: int  # how many bytes a GEMM block's rows may span
     kinds: dict[torch.dtype, int]  # the codes by which kernels know element types
     variants: tuple[Variant, ...]
@@ -76,6 +77,8 @@ def read_manifest(target: str) -> Manifest:
             entry["path"] = path.parent / entry.pop("file")
             variants.append(Variant(**entry))
         kinds = {getattr(torch, name): code for name, code in data["kinds"].items()}
-        return Manifest(target, data["pdl"], data["bandwidth"], data["tile_reach"], kinds, tuple(variants))
+        return Manifest(
+            target, data["pdl"], data["bandwidth"], data["latency"], data["tile_reach"], kinds, tuple(variants)
+        )
     except (ValueError, KeyError, TypeError) as error:
         raise RuntimeError(f"Cannot read {path}: {error!r}. {_REBUILD}") from error

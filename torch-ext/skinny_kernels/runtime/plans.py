@@ -6,7 +6,7 @@ devices and alignments. The result is a plan, which holds no device memory.
 
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -31,22 +31,25 @@ def remember(key: Hashable, plan: Plan) -> Plan:
 
 
 @dataclass
-class _Forced:
-    variant: str | None = None
+class Overrides:
+    variant: str | None = None  # taken wherever it can run
+    block_rows: int | None = None  # with that variant
     pdl: bool = True
+    vendor: bool = True  # whether torch's GEMM may take calls that it is faster at
+    tuned: bool = True  # whether the tuning file is used
 
 
-forced = _Forced()
+forced = Overrides()
 
 
 @contextmanager
-def force(*, variant: str | None = None, pdl: bool = True) -> Iterator[None]:
-    """For checks and benchmarks: in the whole process, prefer a variant wherever it can run, or switch PDL off."""
-    before = forced.variant, forced.pdl
-    forced.variant, forced.pdl = variant, pdl
+def force(**overrides: Any) -> Iterator[None]:
+    """For checks, tuning and benchmarks: set fields of `Overrides`, in the whole process."""
+    before = replace(forced)
+    vars(forced).update(vars(replace(forced, **overrides)))
     plans.clear()
     try:
         yield
     finally:
-        forced.variant, forced.pdl = before
+        vars(forced).update(vars(before))
         plans.clear()

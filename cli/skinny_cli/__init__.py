@@ -1,0 +1,1 @@
+"""The `skinny-kernels` command. It is not part of what the Hub ships."""

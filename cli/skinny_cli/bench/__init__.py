@@ -1,0 +1,1 @@
+"""`skinny-kernels bench`. docs/benchmarks.md gives the method."""

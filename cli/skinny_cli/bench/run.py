@@ -1,0 +1,58 @@
+"""Runs suites, and prints and saves their figures."""
+
+import dataclasses
+import json
+import os
+from pathlib import Path
+from typing import Any
+from unittest import mock
+
+import torch
+from rich.console import Console
+from rich.table import Table
+
+from ..hub import exported_kernel
+from .common import Bench, Row
+from .gemm import gemm_suite, sweep_suite, tuned_suite
+from .generate import generate_suite
+from .host import host_suite
+from .rows import rows_suite
+
+SUITES = {
+    "gemm": gemm_suite,
+    "rows": rows_suite,
+    "host": host_suite,
+    "generate": generate_suite,
+    "sweep": sweep_suite,
+    "tuned": tuned_suite,
+}
+
+
+def table(title: str, rows: list[Row]) -> Table:
+    columns = list(dict.fromkeys(name for row in rows for name in row))
+    result = Table(*columns, title=title, title_justify="left", box=None)
+    for row in rows:
+        values = (row.get(name) for name in columns)
+        result.add_row(*("" if v is None else f"{v:.3f}" if isinstance(v, float) else str(v) for v in values))
+    return result
+
+
+def run(suites: list[str], file: Path | None) -> None:
+    if unknown := [name for name in suites if name not in SUITES]:
+        raise ValueError(f"There is no suite {unknown[0]!r}; they are: {', '.join(SUITES)}")
+    if not torch.cuda.is_available():
+        raise ValueError("The benchmarks need a GPU, and torch sees none")
+    console = Console(width=180)
+    with exported_kernel() as kernel, mock.patch.dict(os.environ, SKINNY_KERNELS_STRICT="1"), torch.no_grad():
+        bench = Bench(kernel)
+        system = {"GPU": torch.cuda.get_device_name(), "torch": torch.__version__, "build": kernel.__name__}
+        figures: dict[str, Any] = system | {"read ceiling, TB/s": bench.ceiling / 1e6}
+        console.print(table("Times are in microseconds, except for `generate`.", [figures]))
+        for name in suites:
+            if file:  # before each suite too, so that a bad path shows at once
+                file.write_text(json.dumps(figures, indent=1))
+            results = SUITES[name](bench)
+            console.print(table(name, results.rows), table(f"{name}: summary", results.summary))
+            figures[name] = dataclasses.asdict(results)
+    if file:
+        file.write_text(json.dumps(figures, indent=1))

@@ -1,0 +1,107 @@
+"""The commands. Each imports what it needs when it runs, so that `--help` is quick."""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from rich.progress import track
+
+app = typer.Typer(help="Prebuilt GPU kernels for LLM decoding.", no_args_is_help=True, add_completion=False)
+Device = Annotated[str, typer.Option(help="A torch device, such as cuda:1.")]
+
+
+@contextmanager
+def _plain_errors() -> Iterator[None]:
+    """What the user can mend gets a message, not a traceback."""
+    try:
+        yield
+    except (ValueError, OSError, ModuleNotFoundError) as error:
+        extra = " Install it with the `models` extra: pip install '.[models]'" * isinstance(error, ModuleNotFoundError)
+        typer.echo(f"Error: {error}{extra}", err=True)
+        raise typer.Exit(2) from error
+
+
+@app.command()
+def demo(
+    model: Annotated[str, typer.Option(help="A model id or folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    prompt: str = "Why is the sky blue?",
+    tokens: Annotated[int, typer.Option(min=1, help="How many to generate, at most.")] = 64,
+) -> None:
+    """Generate text before and after `accelerate`, and print tokens/s and the paths that ran."""
+    from .demo import demo
+
+    with _plain_errors():
+        demo(model, prompt, tokens)
+
+
+@app.command()
+def export(folder: Path) -> None:
+    """Write the Hub kernel's tree, with digests, to FOLDER/build."""
+    from .export import export
+
+    with _plain_errors():
+        for variant, targets in export(folder).items():
+            typer.echo(f"{folder / 'build' / variant}: {', '.join(targets) or 'no binaries'}")
+
+
+@app.command()
+def check(device: Device = "cuda") -> None:
+    """Run every binary for this GPU against fp64, and print a report fit for a bug tracker."""
+    import skinny_kernels
+
+    with _plain_errors():
+        report = skinny_kernels.check(device, progress=lambda steps: track(steps, "Checking"))
+    typer.echo(report)
+    raise typer.Exit(0 if report.passed else 1)
+
+
+@app.command()
+def tune(
+    shapes: Annotated[list[str] | None, typer.Argument(help="Weight shapes as NxK, such as 6144x4096.")] = None,
+    model: Annotated[str | None, typer.Option(help="A model id or folder, whose config gives the shapes.")] = None,
+    rows: Annotated[list[int], typer.Option(help="Row counts; repeat the option.")] = [1, 8, 16, 32, 64],  # noqa: B006
+    formats: Annotated[list[str], typer.Option("--format", help="bf16, fp16, fp8, bf16-fp8, ...")] = ["bf16"],  # noqa: B006
+    workspace_mib: Annotated[
+        int | None, typer.Option(help="Skip candidates that need more.", show_default="128")
+    ] = None,
+    device: Device = "cuda",
+) -> None:
+    """Time the prebuilt GEMM variants and torch's GEMM on this GPU. Later runs use the fastest."""
+    import skinny_kernels
+
+    with _plain_errors():
+        report = skinny_kernels.tune(
+            [_shape(text) for text in shapes or ()],
+            model=model,
+            rows=rows,
+            formats=formats,
+            workspace_mib=workspace_mib,
+            device=device,
+            progress=lambda steps: track(steps, "Tuning"),
+        )
+    typer.echo(report)
+    raise typer.Exit(1 if any(result.wrong for result in report.results) else 0)
+
+
+def _shape(text: str) -> tuple[int, int]:
+    if not (found := re.fullmatch(r"(\d+)[xX](\d+)", text)):
+        raise ValueError(f"{text!r} is not a shape; write NxK, such as 6144x4096")
+    return int(found[1]), int(found[2])
+
+
+@app.command()
+def bench(
+    suites: Annotated[
+        list[str] | None,
+        typer.Argument(help="Of gemm, rows, host, generate, sweep and tuned. Default: the first four."),
+    ] = None,
+    json: Annotated[Path | None, typer.Option(help="Also write every figure to this file.")] = None,
+) -> None:
+    """Time the exported package beside the peers that are installed, and beside the floor."""
+    from .bench.run import run
+
+    with _plain_errors():
+        run(suites or ["gemm", "rows", "host", "generate"], json)

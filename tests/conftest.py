@@ -1,0 +1,93 @@
+"""The op tests run unchanged on the CPU's reference path, on each AMD target in the simulator, and on a real GPU."""
+
+import contextlib
+import math
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import skinny_kernels as sk
+from skinny_kernels.ops import layout
+from skinny_kernels.runtime import devices, plans
+
+from .simulator.posing import pose_as
+
+AMD_TARGETS = ["gfx942", "gfx950", "gfx90a"]
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+settings.register_profile(
+    "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(autouse=True)
+def clean_state(monkeypatch, tmp_path):
+    monkeypatch.setenv("SKINNY_KERNELS_STRICT", "1")
+    monkeypatch.setenv("SKINNY_KERNELS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.delenv("SKINNY_KERNELS_WORKSPACE_MIB", raising=False)
+    plans.plans.clear()
+    torch.manual_seed(0)
+
+
+@contextlib.contextmanager
+def running_on(name, request):
+    """Yields the device. Unless the test asks for `may_fall_back`, no call on a GPU may take the fallback path."""
+    if name == "cuda" and not torch.cuda.is_available():
+        pytest.skip("needs a GPU, and torch sees none")
+    device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
+    with pose_as(name) if name in AMD_TARGETS else contextlib.nullcontext(), sk.record_paths() as routes:
+        gpu = devices.gpu_of(device)
+        if "fp8" in request.fixturenames and gpu and not gpu.manifest.select(weight="fp8"):
+            pytest.skip(f"{gpu.manifest.target} has no FP8")
+        yield device
+    if name != "cpu" and "may_fall_back" not in request.fixturenames:
+        assert not [route for route in routes if route.path == "fallback"]
+
+
+@pytest.fixture(params=["cpu", *AMD_TARGETS, "cuda"])
+def device(request):
+    with running_on(request.param, request) as device:
+        yield device
+
+
+@pytest.fixture(params=["gfx942", "cuda"])
+def gpu(request):
+    """A device with kernels, for what does not depend on the target."""
+    with running_on(request.param, request) as device:
+        yield device
+
+
+@pytest.fixture
+def real_gpu(request):
+    with running_on("cuda", request) as device:
+        yield device
+
+
+@pytest.fixture
+def fp8():
+    """Skips targets without FP8."""
+
+
+@pytest.fixture
+def may_fall_back(monkeypatch):
+    monkeypatch.delenv("SKINNY_KERNELS_STRICT")
+
+
+@pytest.fixture
+def guarded(monkeypatch):
+    """Outputs and workspaces start as 0xFF, which is NaN, between guard bytes. Yields the sizes that were asked for."""
+    buffers, sizes, guard = [], [], 256
+
+    def allocator(shape, dtype, device):
+        def allocate():
+            sizes.append(math.prod(shape) * dtype.itemsize)
+            buffers.append(torch.full((sizes[-1] + 2 * guard,), 0xFF, dtype=torch.uint8, device=device))
+            return buffers[-1][guard:-guard].view(dtype).view(shape)
+
+        return allocate
+
+    monkeypatch.setattr(layout, "allocator", allocator)
+    yield sizes
+    assert all((buffer[:guard] == 0xFF).all() and (buffer[-guard:] == 0xFF).all() for buffer in buffers)

@@ -1,0 +1,185 @@
+"""`accelerate` and `restore`, on small random models."""
+
+import copy
+
+import pytest
+import torch
+from transformers import AutoConfig, AutoModelForCausalLM
+
+import skinny_kernels as sk
+from skinny_kernels import layers
+
+from ..support import paths
+
+TOKENS = torch.tensor([[5, 9, 2, 77, 31]])
+
+
+def tiny(family="llama", device="cpu", dtype=torch.bfloat16, **more):
+    sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128, "head_dim": 16}
+    config = AutoConfig.for_model(family, **sizes, num_attention_heads=4, num_key_value_heads=2, pad_token_id=0, **more)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
+    for parameter in model.parameters():
+        parameter.data.normal_(std=0.2 if parameter.dim() > 1 else 0.7)
+    return model.to(device)
+
+
+@torch.no_grad()
+def logits(model):
+    return model(TOKENS.to(model.device)).logits.float()
+
+
+def ops_run(model):
+    with sk.record_paths() as routes:
+        logits(model)
+    return {op: sum(n for route, n in routes.items() if route.op == op) for op, *_ in routes}
+
+
+ALL_SWAPPED = {"rms_norm": 5, "linear": 15, "silu_mul": 2}
+
+
+@pytest.mark.parametrize(
+    ("family", "ops"),
+    [
+        ("llama", ALL_SWAPPED),
+        ("mistral", ALL_SWAPPED),
+        ("qwen2", ALL_SWAPPED),
+        ("qwen3", ALL_SWAPPED | {"rms_norm": 9}),
+        ("granite", ALL_SWAPPED),
+        ("phi3", {"rms_norm": 5, "linear": 9}),
+        ("olmo2", {"linear": 15, "silu_mul": 2}),
+        ("gemma2", {"linear": 15}),
+    ],
+)
+def test_families(gpu, family, ops):
+    model = tiny(family, gpu)
+    exact, stock = logits(copy.deepcopy(model).float()), logits(model)
+    before = {name: (t.data_ptr(), t.clone()) for name, t in model.state_dict().items()}
+    sk.accelerate(model)
+    assert ops_run(model) == ops
+    assert (logits(model) - exact).norm() < 1.5 * (stock - exact).norm()
+    after = model.state_dict()
+    assert before.keys() == after.keys()
+    assert all(at == after[name].data_ptr() and torch.equal(t, after[name]) for name, (at, t) in before.items())
+    sk.restore(model)
+    assert not ops_run(model) and torch.equal(logits(model), stock)
+
+
+def test_the_report_says_what_was_left_and_why():
+    model = tiny("gemma2")
+    model.lm_head.forward = lambda x: x
+    report = sk.accelerate(model)
+    assert report.swapped["model.layers.0.mlp.up_proj"] == "Linear"
+    assert "not SiLU" in report.left["model.layers.0.mlp"] and "replaced its forward" in report.left["lm_head"]
+    assert all(text in str(report) for text in ("Swapped 14 Linear", "Left 9 Gemma2RMSNorm", "no kernels for cpu"))
+
+
+def test_restore_leaves_no_trace_even_after_two_calls():
+    model = tiny()
+    before = [set(vars(module)) for module in model.modules()]
+    assert sk.accelerate(model) == sk.accelerate(model)
+    sk.restore(model)
+    assert [set(vars(module)) for module in model.modules()] == before
+
+
+def test_generate(gpu):
+    model = tiny(device=gpu)
+    sk.accelerate(model)
+    with sk.record_paths() as routes:
+        output = model.generate(TOKENS.to(gpu), max_new_tokens=3, min_new_tokens=3, do_sample=False)
+    assert output.shape == (1, 8) and paths(routes) == {"kernel"}
+
+
+def test_a_weight_is_static_only_until_it_changes(gpu, monkeypatch):
+    model, flags = torch.nn.Linear(16, 8, dtype=torch.bfloat16, device=gpu), []
+    monkeypatch.setattr(layers, "linear", lambda *tensors, static_weight: flags.append(static_weight))
+    x = torch.ones(16, dtype=torch.bfloat16, device=gpu)
+    for change in (
+        lambda: sk.accelerate(model),
+        lambda: model.load_state_dict(copy.deepcopy(model.state_dict())),
+        lambda: sk.accelerate(model),
+        lambda: setattr(model.weight, "data", model.weight.data.clone()),
+    ):
+        change()
+        model(x)
+    assert flags == [True, False, True, False]
+
+
+def test_a_model_made_in_inference_mode(gpu):
+    with torch.inference_mode():
+        model = tiny(device=gpu)
+        sk.accelerate(model)
+        assert ops_run(model) == ALL_SWAPPED
+
+
+def test_a_copy_uses_its_own_weights():
+    model = tiny()
+    sk.accelerate(model)
+    twin = copy.deepcopy(model)
+    twin.lm_head.weight.data.zero_()
+    assert not logits(twin).any() and logits(model).any() and ops_run(twin) == ALL_SWAPPED
+
+
+def test_swaps_outlive_train_and_eval_on_a_model_loaded_with_kernels(tmp_path):
+    tiny().save_pretrained(tmp_path)
+    model = AutoModelForCausalLM.from_pretrained(tmp_path, use_kernels=True)
+    sk.accelerate(model)
+    model.train().eval()
+    assert model.use_kernels and ops_run(model) == ALL_SWAPPED
+    sk.restore(model)
+    assert not ops_run(model.train().eval())
+
+
+def test_training_gives_stock_gradients():
+    model = tiny(dtype=torch.float32).train()
+    gradients = []
+    for prepare in (sk.restore, sk.accelerate):
+        prepare(model)
+        gradients.append(torch.autograd.grad(model(TOKENS, labels=TOKENS).loss, list(model.parameters())))
+    torch.testing.assert_close(*gradients, rtol=1e-4, atol=1e-5)
+
+
+def test_autocast_and_mixed_dtypes_keep_their_own_code():
+    model = tiny(dtype=torch.float32)
+    norm, x = model.model.norm, torch.randn(2, 64, dtype=torch.bfloat16)
+    with torch.autocast("cpu", torch.bfloat16):
+        stock, stock_norm = logits(model), norm(x)
+        sk.accelerate(model)
+        assert (logits(model) - stock).norm() < 0.03 * stock.norm() and set(ops_run(model)) == {"silu_mul"}
+    assert torch.equal(norm(x), stock_norm)
+
+
+def test_hooks_still_fire():
+    model, fired = tiny(), []
+    sk.accelerate(model)
+    mlp = model.model.layers[0].mlp
+    for module in (mlp.gate_proj, mlp.act_fn):
+        module.register_forward_hook(lambda module, *_: fired.append(module))
+    logits(model)
+    assert fired == [mlp.gate_proj, mlp.act_fn]
+
+
+def test_an_offloaded_model(tmp_path):
+    resident = tiny()
+    resident.save_pretrained(tmp_path / "model")
+    places = {"model": "disk", "lm_head": "cpu"}
+    model = AutoModelForCausalLM.from_pretrained(
+        tmp_path / "model", device_map=places, offload_folder=tmp_path / "disk"
+    )
+    stock = model(TOKENS).logits
+    sk.accelerate(model)
+    sk.accelerate(resident)
+    with torch.no_grad(), sk.record_paths() as routes:
+        assert torch.equal(model(TOKENS).logits, resident(TOKENS).logits)
+    assert routes.total() == 2 * sum(ALL_SWAPPED.values())
+    sk.restore(model)
+    assert torch.equal(model(TOKENS).logits, stock)
+
+
+@pytest.mark.slow
+def test_compiled(gpu):
+    torch.compiler.reset()
+    model = tiny(device=gpu)
+    sk.accelerate(model)
+    eager = logits(model)
+    model.forward = torch.compile(model.forward, fullgraph=True, backend="aot_eager")
+    assert torch.equal(logits(model), eager) and ops_run(model) == ALL_SWAPPED

@@ -1,0 +1,120 @@
+"""The ops as torch sees them: compiled, traced, differentiated."""
+
+import pytest
+import torch
+from torch.fx.experimental.proxy_tensor import make_fx
+
+import skinny_kernels as sk
+from skinny_kernels._ops import ops
+
+from ..support import bits, paths, randn
+
+
+def every_function(x, residual, gain, weight, q_weight, scale):
+    """Results, and then the tensors that were written in place."""
+    y = sk.rms_norm(x, gain, 1e-5, residual=residual)
+    q, q_scale = sk.rms_norm_fp8(y, gain, 1e-5, residual=residual, offset=1.0)
+    gate_up = sk.linear(q, q_weight, gain.repeat(2), x_scale=q_scale, weight_scale=scale, split_k=2)
+    results = [sk.silu_mul(gate_up), *sk.silu_mul_fp8(gate_up), *sk.quantize_fp8(y, scale=scale), sk.linear(y, weight)]
+    flat, buffer = residual.view(-1, x.shape[-1]), torch.ones_like(y).flatten(0, 1)
+    a, _ = sk.residual_rms(y.flatten(0, 1), flat, gain, 1e-5, scale)
+    b = sk.swiglu(sk.skinny_gemm(a, q_weight.t(), scale), scale, buffer)
+    return [*results, b, sk.skinny_gemm(b, q_weight[:256].t(), scale, buffer), residual]
+
+
+def inputs(rows, device):
+    shapes = (*rows, 256), (*rows, 256), (256,), (64, 256)
+    scale = torch.tensor([0.0625], device=device)
+    return [*(randn(*s, device=device) for s in shapes), randn(512, 256, dtype="fp8", device=device), scale]
+
+
+def assert_same(function, args):
+    for got, expected in zip(*(f(*[t.clone() for t in args]) for f in (function, every_function)), strict=True):
+        assert got.dtype == expected.dtype and torch.equal(bits(got), bits(expected))
+
+
+@pytest.mark.slow
+def test_compiled_equals_eager(gpu, fp8):
+    torch.compiler.reset()
+    compiled = torch.compile(every_function, fullgraph=True, backend="inductor" if gpu.type == "cuda" else "aot_eager")
+    for rows in ((1, 1), (2, 7), (3, 5)):
+        assert_same(compiled, inputs(rows, gpu))
+
+
+@pytest.mark.slow
+def test_inductor_on_the_cpu():
+    torch.compiler.reset()
+    compiled = torch.compile(every_function, fullgraph=True)
+    for rows in ((1, 1), (2, 7)):
+        assert_same(compiled, inputs(rows, "cpu"))
+
+
+def test_a_tracer_sees_the_ops(gpu, fp8):
+    args = inputs((2, 3), gpu)
+    graph = make_fx(every_function)(*inputs((2, 3), gpu))
+    names = {
+        node.target.name().split("::")[1].split(".")[0] for node in graph.graph.nodes if "skinny" in str(node.target)
+    }
+    assert names == {"rms_norm", "silu_mul", "quantize_fp8", "linear", "linear_add"}
+    assert_same(graph, args)
+
+
+@pytest.mark.slow
+def test_registrations(gpu):
+    x, residual, gain, weight, _, _ = inputs((2, 3), gpu)
+    for op, args in (
+        (ops.rms_norm.default, (x, None, None, residual, gain, 1e-5, 0.0, False)),
+        (ops.rms_norm.pure, (x, None, gain, 1e-5, 0.0, False)),
+        (ops.silu_mul.pure, (x, None, None)),
+        (ops.silu_mul.pure, (x, None, residual)),
+        (ops.linear.default, (x, weight, gain[:64].clone(), None, None, torch.float32, False, 2)),
+    ):
+        torch.library.opcheck(op, args)
+
+
+def test_meta_tensors():
+    results = every_function(*(t.to("meta") for t in inputs((2, 3), "cpu")))
+    assert [(r.shape, r.dtype) for r in results] == [(r.shape, r.dtype) for r in every_function(*inputs((2, 3), "cpu"))]
+
+
+def test_a_write_bumps_the_version(gpu, fp8):
+    x, residual, gain, _, q_weight, scale = inputs((2, 3), gpu)
+    output = torch.zeros(512, 512, dtype=torch.float16, device=gpu)[:4]
+    versions = residual._version, output._version
+    sk.rms_norm(x, gain, 1e-5, residual=residual)
+    sk.skinny_gemm(q_weight[:4], q_weight.t(), scale, output)
+    assert residual._version > versions[0] and output._version > versions[1]
+    with torch.inference_mode():
+        fresh = x.clone()
+        sk.rms_norm(x, gain, 1e-5, residual=fresh)
+    assert torch.equal(fresh, 2 * x)
+
+
+def block(x, residual, gain, weight):
+    residual = residual.clone()
+    return sk.silu_mul(sk.linear(sk.rms_norm(x, gain, 1e-5, residual=residual), weight)).sum() + residual.square().sum()
+
+
+def test_gradients_are_right():
+    tensors = [torch.randn(s, dtype=torch.float64, requires_grad=True) for s in ((2, 8), (2, 8), (8,), (6, 8))]
+    assert torch.autograd.gradcheck(block, tensors, check_forward_ad=True)
+
+
+@pytest.mark.parametrize("how", ["eager", "compiled", "registered op"])
+def test_gradients_are_not_dropped(gpu, may_fall_back, how):
+    x, residual, gain, weight = (t.requires_grad_() for t in inputs((2, 3), gpu)[:4])
+    if how == "registered op":
+        ops.linear(x, weight, None, None, None, None, False, None).sum().backward()
+        torch.testing.assert_close(x.grad[0, 0], weight.detach().sum(0))
+        return
+    function = torch.compile(block, fullgraph=True, backend="aot_eager") if how == "compiled" else block
+    function(x, residual, gain, weight).backward()
+    assert all(t.grad.isfinite().all() and t.grad.any() for t in (x, residual, gain, weight))
+    with torch.no_grad(), sk.record_paths() as routes:
+        block(x, residual, gain, weight)
+    assert paths(routes) == {"kernel"}
+
+
+def test_vmap():
+    x, gain = randn(3, 2, 64, device="cpu"), randn(64, device="cpu")
+    assert torch.equal(torch.vmap(lambda t: sk.linear(t, gain[None]))(x), sk.linear(x, gain[None]))

@@ -1,0 +1,84 @@
+"""The default choice, from each target's manifest alone."""
+
+import dataclasses
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from skinny_kernels.runtime.devices import Gpu
+from skinny_kernels.runtime.gemm_choice import choose_gemm
+from skinny_kernels.runtime.manifest import read_manifest
+from skinny_kernels.runtime.problem import Problem, row_step, workspace_cap
+from skinny_kernels.tools.samples import FORMATS
+
+
+def gpu(target, units):
+    return Gpu(read_manifest(target), None, 0, units, None, None, None)
+
+
+GPUS = [gpu("gfx942", 304), gpu("gfx942", 38), gpu("gfx950", 256), gpu("sm_90", 132), gpu("sm_90", 16)]
+
+
+def choose(gpu, name, m, n, k, split_k=None, has_vendor=False, static=True):
+    problem = Problem(*FORMATS[name], m, n, k, static)
+    return problem, choose_gemm(gpu, problem, n, split_k, has_vendor)
+
+
+@settings(max_examples=300)
+@given(
+    st.sampled_from(GPUS),
+    st.sampled_from(list(FORMATS)),
+    st.integers(1, 300),
+    st.integers(1, 200_000) | st.integers(1, 20_000).map(lambda n: 8 * n),
+    st.integers(1, 3000).map(lambda k: 16 * k),
+    st.none() | st.integers(1, 10**6),
+)
+def test_every_choice_covers_its_problem_within_the_cap(gpu, name, m, n, k, split_k):
+    p, choice = choose(gpu, name, m, n, k, split_k)
+    (n_tiles, m_tiles, splits), v = choice.grid(p), choice.variant.params
+    assert (n_tiles - 1) * choice.block_rows < n <= n_tiles * choice.block_rows
+    assert (splits - 1) * choice.split_bytes(p) < p.k_bytes <= splits * choice.split_bytes(p)
+    assert m <= m_tiles * v["block_m"] and 0 < choice.block_rows <= v["block_n"]
+    assert (n | choice.block_rows) % row_step(choice.variant) == 0 and v["loop"] != "sparse"
+    assert splits <= (split_k or 16) and (splits == 1 or 4 * splits * m * n <= 128 * 2**20)
+
+
+@pytest.mark.parametrize("units", [304, 228, 152, 38])
+@pytest.mark.parametrize("name", ["fp8", "bf16"])
+@pytest.mark.parametrize(("n", "k"), [(2304, 16384), (4096, 4096), (4096, 14336), (1280, 8192), (13312, 16384)])
+@pytest.mark.parametrize("m", [1, 8, 32])
+def test_an_mi300_is_filled_and_has_its_latency_covered(units, name, n, k, m):
+    p, choice = choose(gpu("gfx942", units), name, m, n, k)
+    v, (n_tiles, m_tiles, splits) = choice.variant.params, choice.grid(p)
+    blocks = n_tiles * m_tiles * splits
+    assert blocks >= 0.8 * units
+    queue = min(choice.split_bytes(p), v["warps"] * v["slice_bytes"] * v["depth"]) * choice.block_rows
+    # A compute unit's share of the bandwidth, over a latency of a microsecond.
+    assert min(blocks, units * choice.variant.blocks_per_unit) * queue >= units * 5.3e6 / 304
+
+
+@pytest.mark.parametrize(("split_k", "used"), [(8, 8), (16, 8), (2, 2)])
+def test_a_callers_split_k_is_held_to_the_cap(split_k, used):
+    p, choice = choose(GPUS[0], "fp8", 32, 131072, 4096, split_k)
+    assert choice.grid(p)[2] == used and choice.workspace_bytes(p) == used * 16 * 2**20
+
+
+def test_the_default_is_held_to_the_cap(monkeypatch):
+    assert choose(GPUS[0], "bf16", 8, 64, 65536)[1].splits > 1
+    monkeypatch.setenv("SKINNY_KERNELS_WORKSPACE_MIB", "0")
+    assert choose(GPUS[0], "bf16", 8, 64, 65536)[1].splits == 1
+
+
+@pytest.mark.parametrize("value", ["lots", "-1", "1.5", "4096"])
+def test_a_bad_cap_is_an_error(monkeypatch, value):
+    monkeypatch.setenv("SKINNY_KERNELS_WORKSPACE_MIB", value)
+    with pytest.raises(ValueError, match="SKINNY_KERNELS_WORKSPACE_MIB"):
+        workspace_cap()
+
+
+def test_torch_gets_a_call_only_where_it_was_measured_to_be_as_fast():
+    hopper = GPUS[3]
+    assert choose(hopper, "bf16", 64, 4096, 4096, has_vendor=True, static=False)[1] is None
+    assert choose(hopper, "bf16", 1, 4096, 4096, has_vendor=True)[1] is not None
+    assert choose(dataclasses.replace(GPUS[0], units=132), "bf16", 64, 4096, 4096, has_vendor=True, static=False)[1]

@@ -1,0 +1,79 @@
+"""Stateless layers for `kernels.kernelize`. Each is only a `forward`, which runs on the module that it replaces.
+
+Whatever an op would compute differently (autocast, mixed dtypes, sharded or quantised weights) goes to that
+module's own forward.
+"""
+
+import torch
+from torch import Tensor, nn
+
+from .ops.activation import silu_mul_apart
+from .ops.linear import linear
+from .ops.norm import rms_norm
+
+RESIDENT = "_skinny_resident_weight"  # where `accelerate` keeps a weight's stamp, on its module
+SILU_CLASSES = ("SiLU", "SiLUActivation")
+
+
+def stamp(weight: Tensor) -> tuple[int, int] | None:
+    """What changes when a weight is moved or written; None for tensors that keep no count of writes."""
+    return None if weight.is_inference() else (weight.data_ptr(), weight._version)
+
+
+def _is_static(module: nn.Module, weight: Tensor) -> bool:
+    if torch.compiler.is_compiling():
+        return False  # the graph might write it
+    resident = module.__dict__.get(RESIDENT)
+    return resident is not None and resident == stamp(weight)
+
+
+def _is_ordinary(weight: Tensor, x: Tensor) -> bool:
+    return type(weight) is nn.Parameter and weight.dtype == x.dtype and not torch._C._is_any_autocast_enabled()
+
+
+class RMSNorm(nn.Module):
+    """For Llama's RMSNorm and its copies: `weight` and `variance_epsilon`."""
+
+    has_backward = True
+    can_torch_compile = True
+    weight: Tensor
+    variance_epsilon: float
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        weight = self.weight
+        if not _is_ordinary(weight, hidden_states) or weight.shape != hidden_states.shape[-1:]:
+            return type(self).forward(self, hidden_states)
+        return rms_norm(hidden_states, weight, self.variance_epsilon, static_weight=_is_static(self, weight))
+
+
+class Linear(nn.Module):
+    """For `nn.Linear`."""
+
+    has_backward = True
+    can_torch_compile = True
+    weight: Tensor
+    bias: Tensor | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        weight = self.weight
+        if not _is_ordinary(weight, input) or input.element_size() == 1:
+            return type(self).forward(self, input)
+        return linear(input, weight, self.bias, static_weight=_is_static(self, weight))
+
+
+class SwiGLUMLP(nn.Module):
+    """For Llama's MLP and its copies. It calls the three projections, so their hooks, adapters and swaps apply."""
+
+    has_backward = True
+    can_torch_compile = True
+    gate_proj: nn.Module
+    up_proj: nn.Module
+    down_proj: nn.Module
+    act_fn: nn.Module
+
+    def forward(self, x: Tensor) -> Tensor:
+        gate, up, activation = self.gate_proj(x), self.up_proj(x), self.act_fn
+        fusable = type(activation).__name__ in SILU_CLASSES and not activation._forward_hooks
+        if fusable and type(gate) is Tensor and gate.dtype == up.dtype:
+            return self.down_proj(silu_mul_apart(gate, up))
+        return self.down_proj(activation(gate) * up)

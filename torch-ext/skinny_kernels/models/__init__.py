@@ -1,0 +1,1 @@
+"""transformers models. transformers itself is imported on use."""

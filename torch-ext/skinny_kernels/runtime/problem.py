@@ -1,0 +1,64 @@
+"""A GEMM's sizes, and one way of running it."""
+
+import os
+from typing import NamedTuple
+
+from .drivers import Grid
+from .launch import ceil_div
+from .manifest import Variant
+
+_CAP_VARIABLE = "SKINNY_KERNELS_WORKSPACE_MIB"
+
+
+def workspace_cap(mib: int | None = None) -> int:
+    """The most bytes of workspace that a call may use: `mib`, else the environment's setting, else 128 MiB."""
+    name, value = (_CAP_VARIABLE, os.environ.get(_CAP_VARIABLE) or 128) if mib is None else ("workspace_mib", mib)
+    if not str(value).isdecimal() or int(value) > 1024:  # kernels index a workspace with 32 bits
+        raise ValueError(f"{name} is {value!r}, but it must be a whole number of MiB from 0 to 1024")
+    return int(value) << 20
+
+
+class Problem(NamedTuple):
+    dtype: str  # of x: "bf16", "fp16" or "fp8"
+    weight: str
+    scales: str  # "blocks" if a scale changes along K, else "outer"
+    m: int
+    n: int
+    k: int
+    static_weight: bool
+
+    @property
+    def k_bytes(self) -> int:
+        """Of a row of the weight."""
+        return self.k if self.weight == "fp8" else 2 * self.k
+
+    def __str__(self) -> str:
+        notes = ", block scales" * (self.scales == "blocks") + ", static" * self.static_weight
+        return f"{self.m}x{self.n}x{self.k} {self.dtype} x {self.weight}{notes}"
+
+
+class Choice(NamedTuple):
+    variant: Variant
+    block_rows: int  # weight rows to a block
+    splits: int  # at most; the grid has the true number
+
+    def split_bytes(self, p: Problem) -> int:
+        return ceil_div(p.k_bytes, 128 * self.splits) * 128  # whole cache lines, and whole blocks of scales
+
+    def grid(self, p: Problem) -> Grid:
+        """N tiles, M tiles and splits, none of them empty."""
+        m_tiles = ceil_div(p.m, self.variant.params["block_m"])
+        return ceil_div(p.n, self.block_rows), m_tiles, ceil_div(p.k_bytes, self.split_bytes(p))
+
+    def workspace_bytes(self, p: Problem) -> int:
+        """Split-K keeps one fp32 result per split. The filter and the launch both ask here."""
+        splits = self.grid(p)[2]
+        return 4 * splits * p.m * p.n if splits > 1 else 0
+
+    def __str__(self) -> str:
+        return f"{self.variant.name}, {self.block_rows} rows a block, split-K {self.splits}"
+
+
+def row_step(variant: Variant) -> int:
+    """What rows per block, N and the output's stride must be multiples of. The staged loop stores 8 at a time."""
+    return 8 if variant.params["loop"] == "staged" else 1

@@ -1,0 +1,1 @@
+"""`check` and `tune`, and what they share with the benchmark."""

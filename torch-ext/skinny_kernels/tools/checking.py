@@ -1,0 +1,157 @@
+"""`check`: every binary for a GPU, against fp64."""
+
+import platform
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from .._ops import add_op_namespace_prefix
+from ..ops import layout, linear_vendor
+from ..ops.activation import silu_mul, silu_mul_fp8
+from ..ops.checks import FP8_LIMITS
+from ..ops.linear import real_values
+from ..ops.norm import rms_norm, rms_norm_fp8
+from ..ops.quantize import quantize_fp8
+from ..runtime.devices import Gpu
+from ..runtime.manifest import Variant
+from ..runtime.paths import record_paths
+from ..runtime.plans import force
+from ..runtime.problem import Problem, row_step
+from . import samples
+from .session import Progress, count_on_stderr, require_gpu
+
+
+@dataclass
+class CheckReport:
+    """Print it for a bug report."""
+
+    system: dict[str, str]
+    errors: dict[str, float] = field(default_factory=dict)  # binary -> its largest error over what is allowed
+    failures: dict[str, str] = field(default_factory=dict)  # binary -> what went wrong
+
+    @property
+    def passed(self) -> bool:
+        return not self.failures
+
+    def __str__(self) -> str:
+        lines = [f"{name}: {value}" for name, value in self.system.items()]
+        right = [error for name, error in self.errors.items() if name not in self.failures]
+        lines.append(f"{len(right)} of {len(right) + len(self.failures)} binaries match fp64.")
+        lines += [f"FAILED {name}: {reason}" for name, reason in self.failures.items()]
+        return "\n".join(lines)
+
+
+def check(device: torch.device | str | int = "cuda", *, progress: Progress = count_on_stderr) -> CheckReport:
+    """Run every binary for this GPU on random inputs, and compare with fp64.
+
+    While it runs it overrides the choice of variant in the whole process.
+    """
+    device, gpu = require_gpu(device)
+    report = CheckReport(
+        {
+            "build": add_op_namespace_prefix("").rstrip(":"),
+            "GPU": f"{gpu.name} ({gpu.manifest.target}, {gpu.units} compute units)",
+            "torch": f"{torch.__version__}, ROCm {torch.version.hip}, CUDA {torch.version.cuda}",
+            "Python": f"{platform.python_version()} on {platform.platform()}",
+        }
+    )
+    for variant in progress(gpu.manifest.variants):
+        try:
+            error = report.errors[variant.name] = check_variant(gpu, variant, device)
+        except RuntimeError as failure:
+            report.failures[variant.name] = str(failure).splitlines()[0]
+        else:
+            if error > 1:
+                report.failures[variant.name] = f"its error is {error:.3g} times what rounding allows"
+    return report
+
+
+def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
+    """A binary's largest error, as a share of what is allowed."""
+    with (
+        torch.no_grad(),
+        force(variant=variant.name, block_rows=variant.params.get("block_n")),
+        record_paths() as routes,
+    ):
+        error = max(_CASES[variant.kernel](gpu, variant, device))
+    if variant.kernel in ("gemm_skinny", "rowwise"):
+        others = {route.detail for route in routes if not route.detail.startswith(f"{variant.name}")}
+        if others or not routes:
+            raise RuntimeError(f"it was not chosen for its own test; these were: {others}")
+    return error
+
+
+def _gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    """Ragged in every dimension: several turns of the main loop, then less than one, split."""
+    p = variant.params
+    slices = p["warps"] * (16 / p["block_n"] if p["loop"] == "staged" else 1)
+    queue = int(slices * p["slice_bytes"] * p["depth"]) // (1 if p["weight"] == "fp8" else 2)
+    for m, k, static_weight, split_k in ((p["block_m"] - 1, 2 * queue + 144, True, 1), (1, 400, False, 2)):
+        n = 128 * (p["scales"] == "blocks") + p["block_n"] + 3 * row_step(variant)
+        problem = Problem(p["dtype"], p["weight"], p["scales"], m, n, k, static_weight)
+        yield _gemm_error(problem, device, split_k)
+
+
+def _gemm_error(problem: Problem, device: torch.device, split_k: int) -> float:
+    gemm = samples.Gemm.make(problem, device, per_row=True)
+    bias = samples.random(torch.Generator(device).manual_seed(0), problem.dtype.replace("fp8", "bf16"), problem.n)
+    return gemm.error(gemm.run(bias=bias, split_k=split_k), gemm.exact() + bias)
+
+
+def _sum_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    yield _gemm_error(Problem("fp16", "fp16", "outer", 3, 131, 11 * 64, False), device, 11)
+
+
+def _dequantize_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    generator = torch.Generator(device).manual_seed(0)
+    q, scale = samples.random(generator, "fp8", 131, 1040), samples.random_scale(generator, 2, 9)
+    slices = linear_vendor.Slices(gpu, q, layout.ScaleStrides(9, 1, 7), samples.HALVES[variant.params["dtype"]])
+    for rows, values in slices(q, scale):
+        yield samples.error(values, real_values(q, scale, torch.float64, 128)[rows], 0.0)
+
+
+def _row_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    p = variant.params
+    generator = torch.Generator(device).manual_seed(0)
+    rows = p["rows"] + 1
+    width = p["block"] * (p["cluster"] if p["span"] == "row" else 2) + (8 if p["span"] == "loop" else -8)
+    width += not p["aligned"]
+    x, other, weight = (samples.random(generator, p["dtype"], *shape) for shape in ((rows, width),) * 2 + ((width,),))
+    # The kernels that take pieces of rows read their scales, and the others compute them. The norm does both.
+    given = samples.random_scale(generator, rows, 1) / 16
+    for scale in [given, None] if p["op"] == "norm" else [given if p["span"] == "piece" else None]:
+        if p["op"] == "norm":
+            residual, h = other.clone(), (x + other).double()
+            exact = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + 1e-5) * weight.double()
+            if p["fp8"]:
+                yield _fp8_error(*rms_norm_fp8(x, weight, 1e-5, residual=residual, scale=scale), exact, scale)
+            else:
+                yield samples.error(rms_norm(x, weight, 1e-5, residual=residual), exact, 0.0)
+            yield 0.0 if torch.equal(residual, x + other) else torch.inf
+        elif p["op"] == "silu_mul":
+            gate_up, exact = torch.cat((x, other), 1), torch.nn.functional.silu(x.double()) * other.double()
+            if p["fp8"]:
+                yield _fp8_error(*silu_mul_fp8(gate_up, scale=scale), exact, scale)
+            else:
+                yield samples.error(silu_mul(gate_up), exact, 0.0)
+        else:
+            yield _fp8_error(*quantize_fp8(x, scale=scale), x.double(), scale)
+
+
+def _fp8_error(q: Tensor, scale: Tensor, exact: Tensor, given: Tensor | None) -> float:
+    limit = FP8_LIMITS[q.dtype]
+    error = samples.error(q, (exact / scale).clamp(-limit, limit), 0.0)
+    if given is None:
+        peak = exact.abs().amax(-1, keepdim=True)
+        error = max(error, samples.error(scale * limit / peak, torch.ones_like(peak), 1e-5))
+    return error
+
+
+_CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
+    "gemm_skinny": _gemm_cases,
+    "sum_splits": _sum_cases,
+    "dequantize": _dequantize_cases,
+    "rowwise": _row_cases,
+}

@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from .epilogue import load_terms, store_result
-from .hopper import keep_rolled, prefetch_rows, wait_for_earlier_kernels, widen
+from .hopper import keep_rolled, prefetch_rows, retire_warps, wait_for_earlier_kernels, widen
 from .scales import scale_address
 
 PRODUCER_WARPS = gl.constexpr(4)
@@ -120,13 +120,14 @@ def _produce(
         size = gl.minimum(end - first * STEP, DEPTH * STEP) * SIZE * tile.starts_early
         prefetch_rows(tile.weight.first + first * STEP * SIZE, tile.weight.stride, tile.weight.rows, size, T)
         wait_for_earlier_kernels(T)
-    for i in gl.static_range(DEPTH):
-        if i < steps:
-            _fetch(queue.weight.index(i), w_source, (first + i) * STEP, end)
+    # Not unrolled: a kernel's first instructions come from memory, and fewer of them start it sooner.
+    for i in range(gl.minimum(DEPTH, steps)):
+        keep_rolled(T)
+        _fetch(queue.weight.index(i), w_source, (first + i) * STEP, end)
     wait_for_earlier_kernels(T)
-    for i in gl.static_range(DEPTH):
-        if i < steps:
-            _fill(queue, i, x_source, tile, e, (first + i) * STEP, end, SLICES, BLOCK_SCALES)
+    for i in range(gl.minimum(DEPTH, steps)):
+        keep_rolled(T)
+        _fill(queue, i, x_source, tile, e, (first + i) * STEP, end, SLICES, BLOCK_SCALES)
 
     slot, phase = 0, 0
     for step in range(first + DEPTH, first + steps):
@@ -138,6 +139,7 @@ def _produce(
         slot, phase = _advance(slot, phase, DEPTH)
     async_copy.commit_group()
     async_copy.wait_group(0)
+    retire_warps(T)
 
 
 @gluon.jit

@@ -31,6 +31,12 @@ def keep_rolled(T: tl.constexpr) -> None:
 
 
 @triton.jit
+def retire_warps(T: tl.constexpr) -> None:
+    """End a partition's warps, giving their registers back. Triton would keep them waiting for another job."""
+    _instruction("setmaxnreg.dec.sync.aligned.u32 24; exit;", T)
+
+
+@triton.jit
 def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl.tensor, T: tl.constexpr) -> None:
     """Ask L2 for `size` bytes of each of `rows` rows. L2 is coherent, so this is safe before the wait."""
     if T.pdl:

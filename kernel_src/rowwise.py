@@ -174,11 +174,11 @@ def rowwise(
     inside = live & (column < width)
     has_other = other.to(gl.int64) != 0
     if ALIGNED and ROWS == 1:
-        size = 2 * gl.minimum(BLOCK, width - part * BLOCK) * prefetch
-        prefetch_rows(x + 2 * (tile * x_stride + part * BLOCK), x_stride, gl.minimum(rows - tile, 1), size, T)
-        if OP != "quantize":
-            count = gl.minimum(rows - tile, has_other.to(gl.int32))
-            prefetch_rows(other + 2 * (tile * other_stride + part * BLOCK), other_stride, count, size, T)
+        if prefetch != 0:
+            size = 2 * gl.minimum(BLOCK, width - part * BLOCK) * (tile < rows)
+            prefetch_rows(x + 2 * (tile * x_stride + part * BLOCK), x_stride, 1, size, T)
+            if OP != "quantize":
+                prefetch_rows(other + 2 * (tile * other_stride + part * BLOCK), other_stride, 1, size * has_other, T)
     x = x.to(gl.pointer_type(DTYPE)) + row[:, None] * x_stride + column
     other = other.to(gl.pointer_type(DTYPE)) + row[:, None] * other_stride + column
     weight = weight.to(gl.pointer_type(DTYPE))

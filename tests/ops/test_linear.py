@@ -133,7 +133,8 @@ def test_fp8_error_does_not_grow_with_k(device, fp8, m):
     for k in (1024, 16384):
         y = sk.linear(x[:, :k], weight[:, :k], x_scale=one, weight_scale=one, out_dtype=torch.float32, split_k=1)
         errors.append((y / (x[:, :k].double() @ weight[:, :k].double().t()) - 1).abs().mean().item())
-    assert errors[1] < 1e-3 and errors[1] < 1.2 * errors[0] + 1e-5
+    # Hopper truncates within each 256 products, which on positive data costs a constant share, under bf16's rounding.
+    assert errors[1] < 2.0**-9 and errors[1] < 1.2 * errors[0] + 1e-5
 
 
 @pytest.mark.parametrize("m", [3, 40])

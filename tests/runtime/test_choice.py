@@ -3,9 +3,11 @@
 import dataclasses
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from skinny_kernels.ops.linear_plan import problem_of
 from skinny_kernels.runtime.devices import Gpu
 from skinny_kernels.runtime.gemm_choice import choose_gemm
 from skinny_kernels.runtime.manifest import read_manifest
@@ -82,3 +84,9 @@ def test_torch_gets_a_call_only_where_it_was_measured_to_be_as_fast():
     assert choose(hopper, "bf16", 64, 4096, 4096, has_vendor=True, static=False)[1] is None
     assert choose(hopper, "bf16", 1, 4096, 4096, has_vendor=True)[1] is not None
     assert choose(dataclasses.replace(GPUS[0], units=132), "bf16", 64, 4096, 4096, has_vendor=True, static=False)[1]
+
+
+@pytest.mark.parametrize(("shape", "scales"), [((1,), "outer"), ((256, 1), "outer"), ((2, 4), "blocks")])
+def test_a_weights_scale_decides_the_kind_of_problem(shape, scales):
+    x, weight = torch.empty(1, 512, dtype=torch.bfloat16), torch.empty(256, 512, dtype=torch.float8_e4m3fn)
+    assert problem_of(x, weight, None, torch.empty(shape), True) == Problem("bf16", "fp8", scales, 1, 256, 512, True)

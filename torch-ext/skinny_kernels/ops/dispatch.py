@@ -64,7 +64,9 @@ def register(
         _LIBRARY.define(f"{full_name}({signature}) -> {result}", tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(getattr(ops, name), overload)
 
-        def completed(given: tuple[Any, ...]) -> list[Any]:
+        def completed(given: tuple[Any, ...]) -> Sequence[Any]:
+            if len(given) == len(parameters):
+                return given
             args: list[Any] = [None] * len(parameters)
             for i, value in zip(positions, given, strict=True):
                 args[i] = value
@@ -76,11 +78,11 @@ def register(
 
         def autograd_kernel(*given: Any) -> Any:
             args = completed(given)
+            if _can_run_directly(args[:count]):
+                return run(*args)
             if _needs_gradient(args[:count]):
                 check(*args)
                 return differentiable(*args)
-            if _can_run_directly(args[:count]):
-                return run(*args)
             with torch._C._AutoDispatchBelowAutograd():
                 return op(*given)
 

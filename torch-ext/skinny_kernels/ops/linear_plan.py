@@ -30,7 +30,7 @@ class Plan(NamedTuple):
 def problem_of(
     x: Tensor, weight: Tensor, x_scale: Tensor | None, weight_scale: Tensor | None, static_weight: bool
 ) -> Problem:
-    blocks = x.dtype != weight.dtype or layout.in_blocks(x_scale, x) or layout.in_blocks(weight_scale, weight)
+    blocks = layout.in_blocks(x_scale, x) or layout.in_blocks(weight_scale, weight)
     dtypes = layout.KERNEL_DTYPES[x.dtype], layout.KERNEL_DTYPES[weight.dtype]
     n, k = weight.shape
     return Problem(*dtypes, "blocks" if blocks else "outer", math.prod(x.shape[:-1]), n, k, bool(static_weight))

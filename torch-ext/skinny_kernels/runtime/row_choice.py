@@ -37,4 +37,6 @@ def choose_rowwise(
     parts = ceil_div(width, p["block"]) if p["span"] == "piece" else p["cluster"]
     tiles = ceil_div(rows, p["rows"])
     layers = ceil_div(tiles, MOST_BLOCKS)
-    return variant, (parts, ceil_div(tiles, layers), layers), small or whole_rows
+    # A few rows arrive quickly anyway. With many, blocks that just stream would only ask for everything twice.
+    prefetch = rows * width > 65536 and (small or whole_rows)
+    return variant, (parts, ceil_div(tiles, layers), layers), prefetch

@@ -21,11 +21,13 @@ class Tile(NamedTuple):
     warps: int
     slice_bytes: int
     depth: int
-    blocks_per_unit: int | None = None  # caps the registers so that this many fit; the staged loop needs it
+    blocks_per_unit: int | None = None  # caps the registers so that this many fit, where ptxas would take more
 
 
-def direct(block_m: int, block_n: int, *, warps: int, slice_bytes: int = 128, depth: int = 1) -> Tile:
-    return Tile("direct", block_m, block_n, warps, slice_bytes, depth)
+def direct(
+    block_m: int, block_n: int, *, warps: int, slice_bytes: int = 128, depth: int = 1, fit: int | None = None
+) -> Tile:
+    return Tile("direct", block_m, block_n, warps, slice_bytes, depth, fit)
 
 
 def early(block_n: int, *, warps: int, slice_bytes: int = 128, fit: int | None = None) -> Tile:
@@ -41,7 +43,7 @@ def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fi
 HOPPER_TILES = {
     "plain": [
         direct(8, 16, warps=4, slice_bytes=256),
-        direct(8, 16, warps=8, slice_bytes=256),
+        direct(8, 16, warps=8, slice_bytes=256, fit=3),
         direct(8, 16, warps=8, slice_bytes=256, depth=2),
         direct(8, 16, warps=16, slice_bytes=256),
         direct(8, 32, warps=8, slice_bytes=256),

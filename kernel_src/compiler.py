@@ -16,6 +16,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 from .abi import Argument
 from .gates import enforce
 from .occupancy import blocks_per_unit
+from .ptx import add_edit
 from .targets import Target
 
 
@@ -65,7 +66,8 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     attrs = {(i,): [["tt.divisibility", variant.multiple_of(a)]] for i, a in enumerate(arguments.values())}
     source = (GluonASTSource if variant.kernel.is_gluon() else ASTSource)(variant.kernel, signature, constants, attrs)
     arch = target.name if target.backend == "hip" else int(target.name.removeprefix("sm_"))
-    with triton.knobs.compilation.scope():
+    with triton.knobs.compilation.scope(), triton.knobs.runtime.scope():
+        triton.knobs.runtime.add_stages_inspection_hook = add_edit
         triton.knobs.compilation.disable_line_info = True  # it holds source paths, which differ between builds
         options = {"num_warps": variant.warps, **variant.options}
         if target.backend == "hip":

@@ -32,7 +32,7 @@ def keep_rolled(T: tl.constexpr) -> None:
 
 @triton.jit
 def retire_warps(T: tl.constexpr) -> None:
-    """End a partition's warps, giving their registers back. Triton would keep them waiting for another job."""
+    """End a partition's warps, giving their registers back. Triton would keep them for another job; see ptx.py."""
     _instruction("setmaxnreg.dec.sync.aligned.u32 24; exit;", T)
 
 

@@ -45,7 +45,7 @@ TARGETS = {
         # MI300X. e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
         _cdna("gfx942", 3, 64, "fp8e4b8", 224.0, 5.3e6 / 304),
         _cdna("gfx950", 4, 160, "fp8e4nv", 448.0, 8e6 / 256),  # MI355X
-        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, 4.8e6 / 132, 0.721, pdl=True, clusters=True),  # H200
+        Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, 4.8e6 / 132, 1.18, pdl=True, clusters=True),  # H200
     )
 }
 DEFAULT_TARGET = "gfx942"

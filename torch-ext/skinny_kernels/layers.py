@@ -20,7 +20,7 @@ def stamp(weight: Tensor) -> tuple[int, int] | None:
     return None if weight.is_inference() else (weight.data_ptr(), weight._version)
 
 
-def _is_static(module: nn.Module, weight: Tensor) -> bool:
+def is_static(module: nn.Module, weight: Tensor) -> bool:
     if torch.compiler.is_compiling():
         return False  # the graph might write it
     resident = module.__dict__.get(RESIDENT)
@@ -43,7 +43,7 @@ class RMSNorm(nn.Module):
         weight = self.weight
         if not _is_ordinary(weight, hidden_states) or weight.shape != hidden_states.shape[-1:]:
             return type(self).forward(self, hidden_states)
-        return rms_norm(hidden_states, weight, self.variance_epsilon, static_weight=_is_static(self, weight))
+        return rms_norm(hidden_states, weight, self.variance_epsilon, static_weight=is_static(self, weight))
 
 
 class Linear(nn.Module):
@@ -58,7 +58,7 @@ class Linear(nn.Module):
         weight = self.weight
         if not _is_ordinary(weight, input) or input.element_size() == 1:
             return type(self).forward(self, input)
-        return linear(input, weight, self.bias, static_weight=_is_static(self, weight))
+        return linear(input, weight, self.bias, static_weight=is_static(self, weight))
 
 
 class SwiGLUMLP(nn.Module):

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from .devices import Gpu
 from .launch import ceil_div
 from .plans import forced
-from .problem import Choice, Problem
+from .problem import Choice, Problem, queue_bytes
 
 _UNIT_BYTES = 36_400  # per microsecond: the yardstick for the work of one compute unit
 
@@ -24,34 +24,33 @@ class _Loop(NamedTuple):
     drain: float  # how much of the work on the first queue is left until after the wait
     x_fetch: float  # the same, for fetching x
     crowding: float  # for leaving the next kernel no room to start early
+    thin: float  # for tiles that are not full, and so read less before the wait
     late_start: float  # more, when it may not read before the wait
     per_block: float
 
 
-_DIRECT = _Loop(1.0, 0.146, 0.0136, 0.0, 0.02, 1.69, 0.0609, 0.0932, 0.128, 0.0, 0.0)
+_DIRECT = _Loop(1.0, 0.118, 0.0, 0.0, 0.02, 0.529, 0.857, 0.334, 0.209, 0.737, 0.0, 0.0)
 _LOOPS = {
     "direct": _DIRECT,
     "sparse": _DIRECT,
-    "early": _DIRECT._replace(serial=2.33, drain=0.0126),
-    "staged": _Loop(1.291, 0.0, 0.137, 0.178, 0.0662, 2.76, 0.193, 0.0556, 0.302, 0.787, 0.0809),
+    "early": _Loop(0.932, 0.575, 0.0, 0.0, 0.02, 0.0, 0.0, 0.264, 0.237, 0.293, 0.0, 0.0),
+    "staged": _Loop(1.127, 0.0, 0.174, 0.194, 0.0715, 2.54, 0.657, 0.0471, 0.517, 1.0, 1.17, 0.0354),
 }
 
 
 def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
     v, units = choice.variant.params, gpu.units
     loop, staged = _LOOPS[v["loop"]], v["loop"] == "staged"
-    pdl = gpu.manifest.pdl and forced.pdl
     bandwidth = units * gpu.manifest.bandwidth
     n_tiles, m_tiles, splits = choice.grid(p)
     blocks, fit = n_tiles * m_tiles * splits, choice.variant.blocks_per_unit
     per_unit = ceil_div(blocks, units)  # on the busiest one
     waves = ceil_div(per_unit, fit)
 
-    # Bytes of one weight row: a block's share, one step, the queue, and the share with its padding.
-    share = choice.split_bytes(p)
-    step = v["slice_bytes"] * (16 * v["warps"] // v["block_n"] if staged else v["warps"])
-    queue = step * v["depth"]
-    padded = ceil_div(share, step) * step if staged else ceil_div(share, queue) * queue
+    # Bytes of one weight row: a block's share, the queue, and the share with its padding.
+    share, queue = choice.split_bytes(p), queue_bytes(choice.variant)
+    grain = queue // v["depth"] if staged else queue
+    padded = ceil_div(share, grain) * grain
     x_size = 1 if p.dtype == p.weight else 2
     x_rows = min(p.m, v["block_m"]) * x_size
     per_byte = loop.fp8_work * (p.weight == "fp8") + loop.widening_work * (x_size - 1)
@@ -61,27 +60,27 @@ def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
     # Four limits, of which the worst counts most: memory, the busiest unit's loads, its work, and latency.
     latency = max(1, share / queue) * loop.latency * gpu.manifest.latency
     limits = (
-        (p.n * p.k_bytes * (0.88 + 0.971 * (m_tiles - 1)) + 0.0193 * blocks * x_rows * share) / bandwidth,
-        0.381 * per_unit * choice.block_rows * share / _UNIT_BYTES,
+        p.n * p.k_bytes * (0.793 + 0.756 * (m_tiles - 1)) / bandwidth,
+        0.424 * per_unit * choice.block_rows * share / _UNIT_BYTES,
         per_unit * work,
         waves * (latency + work * loop.serial * (4 / v["warps"] if staged else 1)),
     )
-    time = sum(limit**1.68 for limit in limits) ** (1 / 1.68)
+    time = sum(limit**1.75 for limit in limits) ** (1 / 1.75)
 
     first_queue = min(1, queue / share)
     time += min(per_unit, fit) * first_queue * (loop.drain * work + loop.x_fetch * x_rows * share / _UNIT_BYTES)
-    time += 0.357 * v["block_m"] * v["block_n"] / v["warps"] / 512  # the epilogue
-    time += loop.per_block * per_unit + 1.2 * (waves > 1) + 3.65 * (waves - 1) * (fit == 1)
+    time += 0.649 * v["block_m"] * v["block_n"] / v["warps"] / 512  # the epilogue
+    time += loop.per_block * per_unit + 1.1 * (waves > 1) + 3.65 * (waves - 1) * (fit == 1)
     if splits > 1:
-        time += 1.65 * gpu.manifest.latency + 5.7 * choice.workspace_bytes(p) / bandwidth
-    if not pdl:
-        return time + 2.07 + loop.late_start
-    time += 0.502 * (1 - choice.block_rows / v["block_n"]) + 0.0257 * (share > queue)
+        time += 1.39 * gpu.manifest.latency + 7.5 * choice.workspace_bytes(p) / bandwidth
+    if not (gpu.manifest.pdl and forced.pdl):
+        return time + 1.68 + loop.late_start
+    time += loop.thin * (1 - choice.block_rows / v["block_n"]) + 0.0556 * (share > queue)
     if not p.static_weight:
-        return time + 1.35 + loop.late_start
+        return time + 0.963 + loop.late_start
     # The next kernel starts early in the room that this one leaves, and best of all on idle units.
     room, idle = (min(max(slots / blocks - 1, 0), 1) for slots in (units * fit, units))
-    return time + 0.456 + loop.crowding * (1 - room) + 0.385 * (1 - idle * first_queue)
+    return time + 0.0568 + loop.crowding * (1 - room) + 0.256 * (1 - idle * first_queue)
 
 
 def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
@@ -89,7 +88,12 @@ def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
     if gpu.manifest.target != "sm_90":
         return False
     stream = p.n * p.k_bytes / (gpu.units * gpu.manifest.bandwidth)
-    vendor = 2.695 + 1.013 * stream * (1 + 0.002 * p.m) + 0.366 * min(p.k_bytes, 8192) / 1000
-    # Both estimates are off by some 10%. The less of a lead the kernels have, the surer they must be.
-    lead = 0.95 if p.m <= 8 else 1.0 if p.m <= 32 and p.static_weight else 1.25
+    vendor = 2.708 + 1.013 * stream * (1 + 0.0018 * p.m) + 0.363 * min(p.k_bytes, 8192) / 1000
+    # Both estimates are off by some 10%. The less of a lead the kernels tend to have, the surer they must be.
+    if p.m > (32 if p.static_weight else 8):
+        lead = 1.2
+    elif p.k_bytes <= 1536 and p.n >= 16384:
+        lead = 1.1  # many blocks that each do little
+    else:
+        lead = 0.95 if p.m <= 8 else 1.0
     return vendor < lead * kernel_time(gpu, p, choice)

@@ -29,7 +29,10 @@ def suited(variants: list[Variant], m: int) -> list[Variant]:
     """Those with the least tile that holds all m rows, and those that take them in up to four tiles."""
     heights = {variant.params["block_m"] for variant in variants if variant.params["loop"] != "sparse"}
     most = min((height for height in heights if height >= m), default=max(heights))
-    return [variant for variant in variants if min(m / 4, most) <= variant.params["block_m"] <= most]
+    variants = [variant for variant in variants if min(m / 4, most) <= variant.params["block_m"] <= most]
+    # Scales cost less outside the loop, so block scales only stand in where no such tile holds all rows.
+    outer = [variant for variant in variants if variant.params["scales"] == "outer"]
+    return outer if any(variant.params["block_m"] >= m for variant in outer) else variants
 
 
 def candidates(gpu: Gpu, p: Problem, variants: list[Variant], splits: Iterable[int]) -> Iterator[Choice]:

@@ -62,3 +62,10 @@ class Choice(NamedTuple):
 def row_step(variant: Variant) -> int:
     """What rows per block, N and the output's stride must be multiples of. The staged loop stores 8 at a time."""
     return 8 if variant.params["loop"] == "staged" else 1
+
+
+def queue_bytes(variant: Variant) -> int:
+    """How much of each of its weight rows a block keeps in flight."""
+    v = variant.params
+    slices = 16 * v["warps"] // v["block_n"] if v["loop"] == "staged" else v["warps"]
+    return slices * v["slice_bytes"] * v["depth"]

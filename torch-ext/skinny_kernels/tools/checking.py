@@ -18,7 +18,7 @@ from ..runtime.devices import Gpu
 from ..runtime.manifest import Variant
 from ..runtime.paths import record_paths
 from ..runtime.plans import force
-from ..runtime.problem import Problem, row_step
+from ..runtime.problem import Problem, queue_bytes, row_step
 from . import samples
 from .session import Progress, count_on_stderr, require_gpu
 
@@ -86,8 +86,7 @@ def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
 def _gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     """Ragged in every dimension: several turns of the main loop, then less than one, split."""
     p = variant.params
-    slices = p["warps"] * (16 / p["block_n"] if p["loop"] == "staged" else 1)
-    queue = int(slices * p["slice_bytes"] * p["depth"]) // (1 if p["weight"] == "fp8" else 2)
+    queue = queue_bytes(variant) // (1 if p["weight"] == "fp8" else 2)
     for m, k, static_weight, split_k in ((p["block_m"] - 1, 2 * queue + 144, True, 1), (1, 400, False, 2)):
         n = 128 * (p["scales"] == "blocks") + p["block_n"] + 3 * row_step(variant)
         problem = Problem(p["dtype"], p["weight"], p["scales"], m, n, k, static_weight)

@@ -45,9 +45,11 @@ ALL_SWAPPED = {"rms_norm": 5, "linear": 15, "silu_mul": 2}
         ("qwen2", ALL_SWAPPED),
         ("qwen3", ALL_SWAPPED | {"rms_norm": 9}),
         ("granite", ALL_SWAPPED),
-        ("phi3", {"rms_norm": 5, "linear": 9}),
+        ("phi3", ALL_SWAPPED | {"linear": 9}),
         ("olmo2", {"linear": 15, "silu_mul": 2}),
-        ("gemma2", {"linear": 15}),
+        ("gemma", {"rms_norm": 5, "linear": 15}),
+        ("gemma2", {"rms_norm": 9, "linear": 15}),
+        ("gemma3_text", {"rms_norm": 13, "linear": 15}),
     ],
 )
 def test_families(gpu, family, ops):
@@ -70,7 +72,15 @@ def test_the_report_says_what_was_left_and_why():
     report = sk.accelerate(model)
     assert report.swapped["model.layers.0.mlp.up_proj"] == "Linear"
     assert "not SiLU" in report.left["model.layers.0.mlp"] and "replaced its forward" in report.left["lm_head"]
-    assert all(text in str(report) for text in ("Swapped 14 Linear", "Left 9 Gemma2RMSNorm", "no kernels for cpu"))
+    assert all(text in str(report) for text in ("14 Linear", "9 GemmaRMSNorm", "Left 2 Gemma2MLP", "no kernels for cpu"))
+
+
+def test_a_norm_with_gemmas_forward_but_other_maths_is_left():
+    class CentredNorm(type(tiny("gemma").model.norm)):
+        def _norm(self, x):
+            return super()._norm(x - x.mean(-1, keepdim=True))
+
+    assert "something else" in sk.accelerate(CentredNorm(8)).left[""]
 
 
 def test_restore_leaves_no_trace_even_after_two_calls():
@@ -148,14 +158,17 @@ def test_autocast_and_mixed_dtypes_keep_their_own_code():
     assert torch.equal(norm(x), stock_norm)
 
 
-def test_hooks_still_fire():
-    model, fired = tiny(), []
+@pytest.mark.parametrize(
+    ("family", "names"), [("llama", ("gate_proj", "act_fn")), ("phi3", ("gate_up_proj", "activation_fn"))]
+)
+def test_hooks_still_fire(family, names):
+    model, fired = tiny(family, dtype=torch.float32), []
+    stock, hooked = logits(model), [model.model.layers[0].mlp.get_submodule(name) for name in names]
     sk.accelerate(model)
-    mlp = model.model.layers[0].mlp
-    for module in (mlp.gate_proj, mlp.act_fn):
+    for module in hooked:
         module.register_forward_hook(lambda module, *_: fired.append(module))
-    logits(model)
-    assert fired == [mlp.gate_proj, mlp.act_fn]
+    torch.testing.assert_close(logits(model), stock, rtol=1e-4, atol=1e-4)
+    assert fired == hooked
 
 
 def test_an_offloaded_model(tmp_path):

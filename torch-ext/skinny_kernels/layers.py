@@ -1,13 +1,13 @@
 """Stateless layers for `kernels.kernelize`. Each is only a `forward`, which runs on the module that it replaces.
 
-Whatever an op would compute differently (autocast, mixed dtypes, sharded or quantised weights) goes to that
+Whatever an op would compute differently (autocast, mixed dtypes, DTensors or quantised weights) goes to that
 module's own forward.
 """
 
 import torch
 from torch import Tensor, nn
 
-from .ops.activation import silu_mul_apart
+from .ops.activation import silu_mul, silu_mul_apart
 from .ops.linear import linear
 from .ops.norm import rms_norm
 
@@ -28,7 +28,15 @@ def is_static(module: nn.Module, weight: Tensor) -> bool:
 
 
 def _is_ordinary(weight: Tensor, x: Tensor) -> bool:
-    return type(weight) is nn.Parameter and weight.dtype == x.dtype and not torch._C._is_any_autocast_enabled()
+    # During a tensor-parallel call, the weight is the rank's shard, as a plain tensor.
+    plain = type(weight) is nn.Parameter or type(weight) is Tensor
+    return plain and weight.dtype == x.dtype and not torch._C._is_any_autocast_enabled()
+
+
+def _is_bare_silu(activation: nn.Module) -> bool:
+    return type(activation).__name__ in SILU_CLASSES and not (
+        activation._forward_hooks or activation._forward_pre_hooks
+    )
 
 
 class RMSNorm(nn.Module):
@@ -44,6 +52,21 @@ class RMSNorm(nn.Module):
         if not _is_ordinary(weight, hidden_states) or weight.shape != hidden_states.shape[-1:]:
             return type(self).forward(self, hidden_states)
         return rms_norm(hidden_states, weight, self.variance_epsilon, static_weight=is_static(self, weight))
+
+
+class GemmaRMSNorm(nn.Module):
+    """For Gemma's RMSNorm and its copies, which multiply by 1 + `weight`: `weight` and `eps`."""
+
+    has_backward = True
+    can_torch_compile = True
+    weight: Tensor
+    eps: float
+
+    def forward(self, x: Tensor) -> Tensor:
+        weight = self.weight
+        if not _is_ordinary(weight, x) or weight.shape != x.shape[-1:]:
+            return type(self).forward(self, x)
+        return rms_norm(x, weight, self.eps, offset=1.0, static_weight=is_static(self, weight))
 
 
 class Linear(nn.Module):
@@ -73,7 +96,23 @@ class SwiGLUMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, activation = self.gate_proj(x), self.up_proj(x), self.act_fn
-        fusable = type(activation).__name__ in SILU_CLASSES and not activation._forward_hooks
-        if fusable and type(gate) is Tensor and gate.dtype == up.dtype:
+        if _is_bare_silu(activation) and type(gate) is Tensor and gate.dtype == up.dtype:
             return self.down_proj(silu_mul_apart(gate, up))
         return self.down_proj(activation(gate) * up)
+
+
+class PackedSwiGLUMLP(nn.Module):
+    """For Phi-3's MLP and its copies, where one projection gives the gate and then `up`."""
+
+    has_backward = True
+    can_torch_compile = True
+    gate_up_proj: nn.Module
+    down_proj: nn.Module
+    activation_fn: nn.Module
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        gate_up, activation = self.gate_up_proj(hidden_states), self.activation_fn
+        if _is_bare_silu(activation) and type(gate_up) is Tensor:
+            return self.down_proj(silu_mul(gate_up))
+        gate, up = gate_up.chunk(2, -1)
+        return self.down_proj(up * activation(gate))

@@ -8,32 +8,45 @@ from torch import nn
 
 from ..layers import SILU_CLASSES
 
+_ACTIVATIONS = {"SwiGLUMLP": "act_fn", "PackedSwiGLUMLP": "activation_fn"}  # our layer -> the attribute that holds it
 
-def _code(function: Callable[..., Any]) -> tuple[Any, ...] | None:
+
+def _code(function: Callable[..., Any] | None) -> tuple[Any, ...] | None:
     code = getattr(function, "__code__", None)
     return code and (code.co_code, code.co_names, code.co_consts, code.co_argcount)
 
 
+def _maths(cls: type[nn.Module]) -> tuple[Any, ...]:
+    """The code of the forward, and of `_norm`, where Gemma's norm does half of its work."""
+    return _code(cls.forward), _code(getattr(cls, "_norm", None))
+
+
 @functools.cache
-def _known_forwards() -> dict[Any, str]:
+def _known_maths() -> dict[Any, str]:
     """A name or a signature says nothing of the maths, so a class qualifies by having the very same code.
 
-    transformers copies Llama's classes into each family that shares them.
+    transformers copies a class into each family that shares them.
     """
+    from transformers.models.gemma import modeling_gemma as gemma
     from transformers.models.llama import modeling_llama as llama
+    from transformers.models.phi3 import modeling_phi3 as phi3
 
     return {
-        _code(llama.LlamaRMSNorm.forward): "RMSNorm",
-        _code(llama.LlamaMLP.forward): "SwiGLUMLP",
-        _code(nn.Linear.forward): "Linear",
+        _maths(llama.LlamaRMSNorm): "RMSNorm",
+        _maths(gemma.GemmaRMSNorm): "GemmaRMSNorm",
+        _maths(llama.LlamaMLP): "SwiGLUMLP",
+        _maths(phi3.Phi3MLP): "PackedSwiGLUMLP",
+        _maths(nn.Linear): "Linear",
     }
 
 
 def match(module: nn.Module) -> tuple[str | None, str | None]:
     """(the name of our layer for it, None); (None, why not) for a norm, MLP or linear layer; else (None, None)."""
-    layer = _known_forwards().get(_code(type(module).forward))
-    if layer == "SwiGLUMLP" and (activation := type(module.act_fn).__name__) not in SILU_CLASSES:
-        return None, f"its activation is {activation}, not SiLU"
+    layer = _known_maths().get(_maths(type(module)))
+    if layer in _ACTIVATIONS:
+        activation = type(getattr(module, _ACTIVATIONS[layer])).__name__
+        if activation not in SILU_CLASSES:
+            return None, f"its activation is {activation}, not SiLU"
     if layer is not None:
         return layer, None
     if isinstance(module, nn.Linear) or type(module).__name__.endswith(("Norm", "MLP", "Linear", "Conv1D")):
@@ -49,7 +62,7 @@ def _tagged_class(original: type, layer: str) -> type[nn.Module]:
 def tag_layers(model: nn.Module) -> nn.Module:
     """Make the model's linear layers, SwiGLU MLPs and RMSNorms visible to `kernels.kernelize`, and return it.
 
-    Their names in a kernel mapping are "Linear", "SwiGLUMLP" and "RMSNorm". Only these instances are changed.
+    Their names in a kernel mapping are those of the classes in `layers`. Only these instances are changed.
     """
     for module in model.modules():
         layer, _ = match(module)

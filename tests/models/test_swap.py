@@ -16,7 +16,7 @@ TOKENS = torch.tensor([[5, 9, 2, 77, 31]])
 
 def tiny(family="llama", device="cpu", dtype=torch.bfloat16, **more):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128, "head_dim": 16}
-    config = AutoConfig.for_model(family, **sizes, num_attention_heads=4, num_key_value_heads=2, pad_token_id=0, **more)
+    config = AutoConfig.for_model(family, **sizes | more, num_attention_heads=4, num_key_value_heads=2, pad_token_id=0)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for parameter in model.parameters():
         parameter.data.normal_(std=0.2 if parameter.dim() > 1 else 0.7)
@@ -72,7 +72,9 @@ def test_the_report_says_what_was_left_and_why():
     report = sk.accelerate(model)
     assert report.swapped["model.layers.0.mlp.up_proj"] == "Linear"
     assert "not SiLU" in report.left["model.layers.0.mlp"] and "replaced its forward" in report.left["lm_head"]
-    assert all(text in str(report) for text in ("14 Linear", "9 GemmaRMSNorm", "Left 2 Gemma2MLP", "no kernels for cpu"))
+    assert all(
+        text in str(report) for text in ("14 Linear", "9 GemmaRMSNorm", "Left 2 Gemma2MLP", "no kernels for cpu")
+    )
 
 
 def test_a_norm_with_gemmas_forward_but_other_maths_is_left():

@@ -1,18 +1,22 @@
 """`accelerate` and `restore`."""
 
 import functools
+import warnings
 from collections import Counter
 from dataclasses import dataclass, field
 from types import MethodType
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from .. import layers
 from ..ops.layout import KERNEL_DTYPES
 from ..runtime import devices
 from .matching import match
+from .quantized import QuantizedLinear
+from .quantizing import check_format, choose_layers, quantize_layers
+from .sharding import inner_forward
 
 _REPLACED = "_skinny_replaced_forward"  # on a swapped module: the instance's own earlier forward, or None
 
@@ -23,60 +27,116 @@ class Report:
 
     swapped: dict[str, str] = field(default_factory=dict)  # module name -> our layer
     left: dict[str, str] = field(default_factory=dict)  # module name -> its class, and why
+    unquantised: dict[str, str] = field(default_factory=dict)  # with `weights`: linear layer's name -> why
     notes: list[str] = field(default_factory=list)  # where the swapped layers will run PyTorch's code, and why
 
     def __str__(self) -> str:
         counts = ", ".join(f"{count} {layer}" for layer, count in Counter(self.swapped.values()).items())
         lines = [f"Swapped {counts or 'nothing'}."]
         lines += [f"Left {count} {reason}." for reason, count in Counter(self.left.values()).items()]
+        lines += [
+            f"Did not quantise {count} Linear: {why}." for why, count in Counter(self.unquantised.values()).items()
+        ]
         return "\n".join(lines + self.notes)
 
 
-def accelerate(model: nn.Module) -> Report:
-    """Run the model's RMSNorms, linear layers and SwiGLU MLPs on our kernels, in place. No weight is changed or copied.
+def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
+    """Run the model's RMSNorms, linear layers and SwiGLU MLPs on our kernels, in place.
 
     Call it again after moving the model or changing its weights: until then those layers run a little slower.
-    """
-    restore(model)
-    report, weights = Report(), {}
-    for name, module in model.named_modules():
-        layer, reason = match(module)
-        earlier = module.__dict__.get(_slot(module))
-        if layer is not None and not _may_replace(module, earlier):
-            layer, reason = None, "other code has replaced its forward"
-        if reason is not None:
-            report.left[name] = f"{type(module).__name__}: {reason}"
-        if layer is None:
-            continue
-        module.__dict__[_REPLACED] = earlier
-        module.__dict__[_slot(module)] = MethodType(getattr(layers, layer).forward, module)
-        report.swapped[name] = layer
-        if type(weight := module._parameters.get("weight")) is nn.Parameter and not weight.is_meta:
-            weights[module] = weight
 
-    for device, dtype in sorted({(weight.device, weight.dtype) for weight in weights.values()}, key=str):
-        if devices.gpu_of(device) is None:
-            report.notes.append(f"There are no kernels for {device}, so the layers there run on PyTorch.")
-        elif dtype not in KERNEL_DTYPES:
-            report.notes.append(f"There are no kernels for {dtype}, so those layers run on PyTorch. Load as bf16.")
-        if device.type == "cuda":
-            torch.cuda.synchronize(device)  # from here on, nothing is still writing a weight
-    for module, weight in weights.items():
-        module.__dict__[layers.RESIDENT] = layers.stamp(weight)
+    Args:
+        weights: None changes and copies no weight. "fp8" quantises the linear layers for good, with a scale for each
+            output channel. Activations, embeddings and the head stay 16-bit.
+    """
+    check_format(weights)
+    report = Report()
+    chosen: list[nn.Module] = []
+    if weights is not None:
+        foreign = {module for module in model.modules() if not _may_replace(module, module.__dict__.get(_slot(module)))}
+        chosen, report.unquantised = choose_layers(model, foreign)
+    _unswap(model)
+    quantize_layers(model, chosen)
+    _mark_resident(_swap(model, report), report)
     if hasattr(model, "set_use_kernels"):
         model.__dict__["set_use_kernels"] = functools.partial(_set_use_kernels, model)
     return report
 
 
 def restore(model: nn.Module) -> None:
-    """Undo `accelerate`."""
+    """Undo `accelerate`. Quantised layers stay as they are, with a warning: their 16-bit weights are gone."""
+    _unswap(model)
+    if count := sum(isinstance(module, QuantizedLinear) for module in model.modules()):
+        warnings.warn(
+            f"restore leaves {count} quantised layers on skinny-kernels, because their 16-bit weights are gone. "
+            "Every other layer is restored. For the 16-bit model, load it again.",
+            stacklevel=2,
+        )
+
+
+def _swap(model: nn.Module, report: Report) -> dict[nn.Module, Tensor]:
+    """Returns the weights of the swapped modules, but for those that are offloaded."""
+    weights: dict[nn.Module, Tensor] = {}
+    for name, module in model.named_modules():
+        layer, reason = match(module)
+        if isinstance(module, QuantizedLinear):
+            module.make_native()
+            layer, reason = "QuantizedLinear", None
+        elif layer is not None and not _replace_forward(module, layer):
+            layer, reason = None, "other code has replaced its forward"
+        if reason is not None:
+            report.left[name] = f"{type(module).__name__}: {reason}"
+        if layer is not None:
+            report.swapped[name] = layer
+            if (weight := module._parameters.get("weight")) is not None and not weight.is_meta:
+                weights[module] = weight
+    return weights
+
+
+def _mark_resident(weights: dict[nn.Module, Tensor], report: Report) -> None:
+    for device, dtype in sorted({(weight.device, weight.dtype) for weight in weights.values()}, key=str):
+        gpu = devices.gpu_of(device)
+        if gpu is None:
+            note = f"There are no kernels for {device}, so the layers there run on PyTorch."
+        elif dtype not in KERNEL_DTYPES or not gpu.manifest.select(weight=KERNEL_DTYPES[dtype]):
+            note = f"There are no kernels for {dtype} on {device}, so those layers run on PyTorch. Use bf16."
+        else:
+            note = None
+        if note is not None and note not in report.notes:
+            report.notes.append(note)
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)  # from here on, nothing is still writing a weight
+    for module, weight in weights.items():
+        if type(weight) is nn.Parameter:  # not a DTensor, whose writes need not show in the stamp of its shard
+            module.__dict__[layers.RESIDENT] = layers.stamp(weight)
+
+
+def _replace_forward(module: nn.Module, layer: str) -> bool:
+    outer = module.__dict__.get(_slot(module))
+    cell = inner_forward(outer)
+    earlier = outer if cell is None else cell.cell_contents
+    if not _may_replace(module, earlier):
+        return False
+    module.__dict__[_REPLACED] = earlier
+    ours = MethodType(getattr(layers, layer).forward, module)
+    if cell is None:
+        module.__dict__[_slot(module)] = ours
+    else:
+        cell.cell_contents = ours
+    return True
+
+
+def _unswap(model: nn.Module) -> None:
     for module in model.modules():
         module.__dict__.pop(layers.RESIDENT, None)
-        if _REPLACED in module.__dict__:
-            earlier, slot = module.__dict__.pop(_REPLACED), _slot(module)
-            if not _is_ours(module.__dict__.get(slot)):
-                continue  # replaced since, by someone else
-            module.__dict__[slot] = earlier or MethodType(type(module).forward, module)
+        if _REPLACED not in module.__dict__:
+            continue
+        earlier, slot = module.__dict__.pop(_REPLACED), _slot(module)
+        original, cell = earlier or MethodType(type(module).forward, module), inner_forward(module.__dict__.get(slot))
+        if cell is not None and _is_ours(cell.cell_contents):
+            cell.cell_contents = original
+        elif _is_ours(module.__dict__.get(slot)):  # unless someone else has replaced it since
+            module.__dict__[slot] = original
             if earlier is None and slot == "forward":
                 del module.__dict__[slot]
     model.__dict__.pop("set_use_kernels", None)
@@ -100,7 +160,7 @@ def _may_replace(module: nn.Module, forward: Any) -> bool:
 
 def _set_use_kernels(model: Any, *args: Any, **kwargs: Any) -> None:
     """transformers calls this from `train()` and `eval()`, and it resets every hooked layer, ours included."""
-    restore(model)
+    _unswap(model)
     try:
         model.set_use_kernels(*args, **kwargs)
     finally:

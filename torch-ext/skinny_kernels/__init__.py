@@ -1,6 +1,7 @@
 """Prebuilt GPU kernels for LLM decoding. Needs torch alone: nothing is compiled or tuned at run time."""
 
 from . import layers
+from .models.loading import load
 from .models.matching import tag_layers
 from .models.swap import accelerate, restore
 from .ops.activation import silu_mul, silu_mul_fp8
@@ -19,6 +20,7 @@ __all__ = [
     "fp8_dtype",
     "layers",
     "linear",
+    "load",
     "quantize_fp8",
     "record_paths",
     "residual_rms",

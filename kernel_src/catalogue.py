@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from triton import JITFunction
+
+from .attention import decode_attention, merge_attention
 from .compiler import Variant
 from .dequantize import dequantize
 from .gemm import gemm_skinny, sum_splits
+from .gemm_fused import gemm_fused
 from .gemm_sparse import sparse_variants
 from .gemm_staged import PRODUCER_WARPS
 from .rowwise import rowwise
@@ -104,6 +108,7 @@ AMD_TILES = {
     "plain": [
         *_AMD_COMMON,
         direct(16, 16, warps=8, depth=4),
+        direct(16, 16, warps=16, depth=4),
         direct(16, 32, warps=8, depth=2),
         direct(32, 16, warps=8, depth=4),
         direct(32, 32, warps=8, depth=2),
@@ -113,10 +118,55 @@ AMD_TILES = {
     "widening": [],
     "blocks": _AMD_COMMON,
 }
+# For `gemm_fused`, by x's type and the weight's: tiles without SwiGLU, and with it, which take 16 rows of each weight.
+HOPPER_FUSED_TILES = {
+    ("bf16", "bf16"): (
+        [
+            direct(8, 16, warps=4, slice_bytes=256),
+            direct(8, 16, warps=8, slice_bytes=256),
+            direct(8, 32, warps=4),
+            direct(8, 32, warps=8),
+            direct(8, 32, warps=8, slice_bytes=256),
+        ],
+        [
+            direct(8, 32, warps=4),
+            direct(8, 32, warps=8),
+            direct(8, 32, warps=4, slice_bytes=256),
+            direct(8, 32, warps=8, slice_bytes=256),
+        ],
+    ),
+    ("bf16", "fp8"): (
+        [
+            early(16, warps=4),
+            early(16, warps=8),
+            direct(8, 16, warps=8),
+            direct(8, 32, warps=4),
+            direct(8, 32, warps=8),
+            early(32, warps=8, fit=1),
+        ],
+        [
+            direct(8, 32, warps=4),
+            direct(8, 32, warps=8),
+            early(32, warps=4, fit=3),
+            direct(8, 32, warps=4, slice_bytes=256),
+        ],
+    ),
+    ("fp16", "fp16"): (
+        [direct(8, 16, warps=8, slice_bytes=256), direct(8, 32, warps=4)],
+        [direct(8, 32, warps=4), direct(8, 32, warps=8, slice_bytes=256)],
+    ),
+    ("fp16", "fp8"): ([direct(8, 16, warps=8), direct(8, 32, warps=4)], [direct(8, 32, warps=4)]),
+}
+_AMD_FUSED = (
+    [direct(16, 16, warps=8, depth=2), direct(16, 32, warps=8, depth=2)],
+    [direct(16, 32, warps=4, depth=2), direct(16, 32, warps=8, depth=2)],
+)
+AMD_FUSED_TILES = dict.fromkeys(HOPPER_FUSED_TILES, _AMD_FUSED)
 
 
 def catalogue(target: Target) -> list[Variant]:
     variants = [*_gemms(target), *sparse_variants(target), *_row_kernels(target)]
+    variants += [*_fused_gemms(target), *_attention(target)]
     variants.append(Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128}))
     variants += [Variant(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
     return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("WEIGHT") == "fp8")]
@@ -131,13 +181,35 @@ def _gemms(target: Target) -> Iterator[Variant]:
         # Widening to fp16 is a quarter of the work of widening to bf16, and not worth doing early.
         plain = [t._replace(loop="direct") if t.loop == "early" else t for t in tiles[kind]]
         for tile in {t[:-1]: t for t in plain}.values() if dtype == "fp16" else tiles[kind]:
-            params = {"LOOP": tile.loop, "DTYPE": dtype, "WEIGHT": weight, "SCALES": scales}
-            sizes = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "SLICE_BYTES": tile.slice_bytes}
-            options = {}
-            if tile.blocks_per_unit:
-                threads = (tile.warps + PRODUCER_WARPS.value * (tile.loop == "staged")) * target.warp_size
-                options["maxnreg"] = min(248, 65536 // (threads * tile.blocks_per_unit) // 8 * 8)
-            yield Variant(gemm_skinny, tile.warps, {**params, **sizes, "DEPTH": tile.depth}, options)
+            yield _gemm(gemm_skinny, target, tile, DTYPE=dtype, WEIGHT=weight, SCALES=scales)
+
+
+def _fused_gemms(target: Target) -> Iterator[Variant]:
+    tiles = HOPPER_FUSED_TILES if target.backend == "cuda" else AMD_FUSED_TILES
+    for (dtype, weight), (plain, gated) in tiles.items():
+        for swiglu, tile in [(False, tile) for tile in plain] + [(True, tile) for tile in gated]:
+            yield _gemm(gemm_fused, target, tile, DTYPE=dtype, WEIGHT=weight, NORM=dtype == "bf16", SWIGLU=swiglu)
+
+
+def _gemm(kernel: JITFunction, target: Target, tile: Tile, **params: object) -> Variant:
+    sizes = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "SLICE_BYTES": tile.slice_bytes, "DEPTH": tile.depth}
+    options = {}
+    if tile.blocks_per_unit:
+        threads = (tile.warps + PRODUCER_WARPS.value * (tile.loop == "staged")) * target.warp_size
+        options["maxnreg"] = min(248, 65536 // (threads * tile.blocks_per_unit) // 8 * 8)
+    return Variant(kernel, tile.warps, {"LOOP": tile.loop, **params, **sizes}, options)
+
+
+def _attention(target: Target) -> Iterator[Variant]:
+    for dtype in HALVES:
+        if target.backend == "cuda":
+            for width in (64, 128):
+                params = {"DTYPE": dtype, "HEADS": 8, "WIDTH": width, "SLOTS": 16}
+                yield Variant(decode_attention, 8, params)
+                yield Variant(decode_attention, 4, params, {"maxnreg": 168})
+        else:  # a narrower head would not fill a wave's 16-byte loads
+            yield Variant(decode_attention, 4, {"DTYPE": dtype, "HEADS": 16, "WIDTH": 128, "SLOTS": 32})
+        yield Variant(merge_attention, 4, {"DTYPE": dtype, "SPLITS": 32, "WIDTH": 128})
 
 
 class RowTile(NamedTuple):

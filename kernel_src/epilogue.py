@@ -19,7 +19,7 @@ class Epilogue(NamedTuple):
     accumulate: tl.tensor
     bias: tl.tensor
     bias_kind: tl.tensor  # 0 for none
-    x_scales: tl.tuple  # Scales, or () where they have been applied already
+    x_scales: tl.tuple  # Scales, or () where there are none to apply
     weight_scales: tl.tuple
     end_m: tl.tensor  # where this block's rows and columns end
     end_n: tl.tensor
@@ -31,7 +31,8 @@ def load_terms(e: tl.tuple, row: tl.tensor, column: tl.tensor, SCALED: tl.conste
     inside = column < e.end_n
     x_scale, weight_scale = 1.0, 1.0
     if SCALED:
-        x_scale = load_scale(e.x_scales.pointer, row * e.x_scales.stride, row < e.end_m, T)
+        if len(e.x_scales) > 0:
+            x_scale = load_scale(e.x_scales.pointer, row * e.x_scales.stride, row < e.end_m, T)
         weight_scale = load_scale(e.weight_scales.pointer, column * e.weight_scales.stride, inside, T)
     as16, as32 = e.bias.to(tl.pointer_type(tl.uint16)) + column, e.bias.to(tl.pointer_type(tl.float32)) + column
     if T.backend == "hip":
@@ -58,11 +59,15 @@ def _store(e: tl.tuple, y: tl.tensor, row: tl.tensor, column: tl.tensor, DTYPE: 
 
 
 @triton.jit
-def store_result(e: tl.tuple, acc: tl.tensor, terms: tl.tuple, row: tl.tensor, column: tl.tensor) -> None:
+def apply_terms(e: tl.tuple, acc: tl.tensor, terms: tl.tuple) -> tl.tensor:
     x_scale, weight_scale, bias16, bias32 = terms
     as_fp16 = bias16.to(tl.float16, bitcast=True).to(tl.float32)
     as_bf16 = bias16.to(tl.bfloat16, bitcast=True).to(tl.float32)
-    y = acc * x_scale * weight_scale + (tl.where(e.bias_kind == FP16, as_fp16, as_bf16) + bias32)
+    return acc * x_scale * weight_scale + (tl.where(e.bias_kind == FP16, as_fp16, as_bf16) + bias32)
+
+
+@triton.jit
+def store_result(e: tl.tuple, y: tl.tensor, row: tl.tensor, column: tl.tensor) -> None:
     if e.out_kind == BF16:
         _store(e, y, row, column, tl.bfloat16)
     elif e.out_kind == FP16:

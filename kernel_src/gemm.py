@@ -6,7 +6,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import abi
-from .epilogue import Epilogue, load_terms, store_result
+from .epilogue import Epilogue, apply_terms, load_terms, store_result
 from .fp8 import fp8_type
 from .gemm_direct import direct_loop
 from .gemm_staged import staged_loop
@@ -106,7 +106,8 @@ def gemm_skinny(
     if LOOP == "staged":
         staged_loop(tile, epilogue, T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH)
     else:
-        direct_loop(tile, epilogue, T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP)
+        results = direct_loop(tile, epilogue, (), (), T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP)
+        store_result(epilogue, *results)
 
 
 @gluon.jit
@@ -137,4 +138,4 @@ def sum_splits(
     for first in range(0, splits, 8):
         for i in gl.static_range(8):  # unrolled, so that the loads overlap
             acc += gl.load(at + (first + i) * (m * n), (column < n) & (first + i < splits), 0.0)
-    store_result(epilogue, acc, terms, row, column)
+    store_result(epilogue, apply_terms(epilogue, acc, terms), row, column)

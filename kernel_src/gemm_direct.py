@@ -4,31 +4,22 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.amd.cdna3 import buffer_load
 
-from .epilogue import load_terms, store_result
+from .activation import silu
+from .epilogue import apply_terms, load_terms
+from .folded_norm import add_squares, apply_gain, row_factors
 from .gemm_sparse import sparse_multiply_add, sparse_result, sparse_zeros
 from .hopper import finish_before_wait, keep_rolled, load_streaming, prefetch_rows, wait_for_earlier_kernels
-from .mma import accumulator_layout, multiply_add, widen_weights
+from .mma import accumulator_layout, axis, multiply_add, stack_rows, widen_weights
 from .scales import load_block_scale
 from .schedule import keep_order
-
-
-@gluon.jit
-def _axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
-    """0 ... SIZE-1 along one of three axes."""
-    if AXIS == 0:
-        return gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
-    elif AXIS == 1:
-        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
-    else:
-        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
 
 
 @gluon.jit
 def _source(operand: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
     """An operand as 32-bit words: its first, the offsets of its rows, and the first step's offsets along K."""
     # Rows past the end repeat the last one, which is cheaper than a mask. Their results are never stored.
-    row = gl.minimum(_axis(ROWS, 1 + LAYOUT.operand_index, LAYOUT), operand.rows - 1)
-    word = _axis(gl.num_warps(), 0, LAYOUT) * WORDS + _axis(WORDS, 2 - LAYOUT.operand_index, LAYOUT)
+    row = gl.minimum(axis(ROWS, 1 + LAYOUT.operand_index, LAYOUT), operand.rows - 1)
+    word = axis(gl.num_warps(), 0, LAYOUT) * WORDS + axis(WORDS, 2 - LAYOUT.operand_index, LAYOUT)
     return operand.first.to(gl.pointer_type(gl.uint32)), row * (operand.stride >> 2), word
 
 
@@ -53,6 +44,21 @@ def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T
 
 
 @gluon.jit
+def _load_weights(sources: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    """A step of one weight, or of two, one above the other."""
+    w = _load(sources[0], k, end, DTYPE, T)
+    if len(sources) == 2:
+        w = gl.convert_layout(stack_rows(w, _load(sources[1], k, end, DTYPE, T)), w.type.layout, assert_trivial=True)
+    return w
+
+
+@gluon.jit
+def _load_gain(source: gl.tuple, k: gl.tensor, end: gl.tensor, T: gl.constexpr) -> gl.tuple:
+    """A step of the norm's weight, if there is a norm."""
+    return (_load(source, k, end, gl.bfloat16, T),) if len(source) > 0 else ()
+
+
+@gluon.jit
 def _load_scales(
     tile: gl.tuple,
     e: gl.tuple,
@@ -66,11 +72,11 @@ def _load_scales(
     ACC: gl.constexpr = acc.type.layout
     scales = ()
     if BLOCK_SCALES:
-        k += _axis(gl.num_warps(), 0, ACC) * 128
+        k += axis(gl.num_warps(), 0, ACC) * 128
         if DTYPE.is_fp8():
-            row = tile.x.first_row + gl.minimum(_axis(acc.shape[2], 2, ACC), tile.x.rows - 1)
+            row = tile.x.first_row + gl.minimum(axis(acc.shape[2], 2, ACC), tile.x.rows - 1)
             scales += (load_block_scale(e.x_scales, row, tile.first_k + k, k < tile.depth, T),)
-        column = tile.weight.first_row + gl.minimum(_axis(acc.shape[1], 1, ACC), tile.weight.rows - 1)
+        column = tile.weight.first_row + gl.minimum(axis(acc.shape[1], 1, ACC), tile.weight.rows - 1)
         scales += (load_block_scale(e.weight_scales, column, tile.first_k + k, k < tile.depth, T),)
     return scales
 
@@ -78,8 +84,10 @@ def _load_scales(
 @gluon.jit
 def _step(
     accs: gl.tuple,
+    squares: gl.tuple,
     w: gl.tensor,
     x: gl.tensor,
+    gain: gl.tuple,
     scales: gl.tuple,
     DTYPE: gl.constexpr,
     W_DTYPE: gl.constexpr,
@@ -87,6 +95,9 @@ def _step(
     T: gl.constexpr,
 ) -> gl.tuple:
     """Add one step's products. The accumulators take turns: the first is used, and goes to the back."""
+    if len(gain) > 0:
+        squares = (add_squares(x, squares[0], T),)
+        x = apply_gain(x, gain[0], T)
     if SPARSE:
         acc = sparse_multiply_add(w, x, accs[0])
     elif len(scales) == 0:
@@ -96,13 +107,15 @@ def _step(
         for i in gl.static_range(len(scales)):
             product *= scales[i]
         acc = accs[0] + product
-    return accs[1:] + (acc,)
+    return accs[1:] + (acc,), squares
 
 
 @gluon.jit
 def direct_loop(
     tile: gl.tuple,
     epilogue: gl.tuple,
+    norm: gl.tuple,
+    up: gl.tuple,
     T: gl.constexpr,
     DTYPE: gl.constexpr,
     W_DTYPE: gl.constexpr,
@@ -112,13 +125,17 @@ def direct_loop(
     SLICE: gl.constexpr,
     DEPTH: gl.constexpr,
     LOOP: gl.constexpr,
-) -> None:
-    """Each warp takes SLICE elements of every row per step, and keeps DEPTH steps in flight.
+) -> gl.tuple:
+    """The block's results, with their rows and columns.
 
+    Each warp takes SLICE elements of every row per step, and keeps DEPTH steps in flight.
     One sum across the warps ends the block: split-K with no workspace. LOOP is "direct", or one of its two forms:
 
     early   turns FP8 weights into 16 bits as they arrive, and so before the wait; it pays when K is short
     sparse  multiplies with gfx942's sparse instruction
+
+    `norm` is a Norm to apply to x, or (). `up` is the Operand and Epilogue of a second weight, or (). With one, each
+    weight has half of the tile, and the result is silu(first) * second.
     """
     WARPS: gl.constexpr = gl.num_warps()
     ACC: gl.constexpr = accumulator_layout(T, DTYPE, W_DTYPE, WARPS)
@@ -130,11 +147,20 @@ def direct_loop(
     SPARSE: gl.constexpr = LOOP == "sparse"
     HELD: gl.constexpr = DTYPE if EARLY else W_DTYPE
     # A thread loads 16 bytes of a weight row at a time, and the matching elements of x.
-    w_source = _source(tile.weight, BLOCK_N, SLICE * W_BITS // 32, gl.DotOperandLayout(0, ACC, 4))
-    x_source = _source(tile.x, BLOCK_M, SLICE * X_BITS // 32, gl.DotOperandLayout(1, ACC, 4 * X_BITS // W_BITS))
+    W_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, ACC, 4)
+    X_LAYOUT: gl.constexpr = gl.DotOperandLayout(1, ACC, 4 * X_BITS // W_BITS)
+    COLUMNS: gl.constexpr = BLOCK_N // 2 if len(up) > 0 else BLOCK_N
+    w_sources = (_source(tile.weight, COLUMNS, SLICE * W_BITS // 32, W_LAYOUT),)
+    x_source = _source(tile.x, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
+    gain_source, squares = (), ()
+    if len(up) > 0:
+        w_sources += (_source(up[0], COLUMNS, SLICE * W_BITS // 32, W_LAYOUT),)
+    if len(norm) > 0:
+        gain_source = _source(norm.gain, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
+        squares = (gl.zeros([WARPS, 16, BLOCK_M], gl.float32, ACC),)
     # The last, ragged round of K goes first, so that the main loop needs no masks.
     last = (tile.depth - 1) // ROUND * ROUND
-    ws, xs, scales, accs = (), (), (), ()
+    ws, xs, gains, scales, accs = (), (), (), (), ()
     # A small tile is one chain of dependent instructions; an accumulator per step lets them overlap.
     for _ in gl.static_range(DEPTH if BLOCK_M * BLOCK_N <= 256 and not BLOCK_SCALES else 1):
         accs += (sparse_zeros(BLOCK_N) if SPARSE else gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, ACC),)
@@ -143,9 +169,12 @@ def direct_loop(
         if tile.static_weight == 0:
             size = (tile.depth - last) * (W_BITS // 8) * tile.starts_early
             prefetch_rows(tile.weight.first + last * (W_BITS // 8), tile.weight.stride, tile.weight.rows, size, T)
+            if len(up) > 0:
+                prefetch_rows(up[0].first + last * (W_BITS // 8), up[0].stride, up[0].rows, size, T)
             wait_for_earlier_kernels(T)
         for i in gl.static_range(DEPTH):
-            w = _load(w_source, last + i * STEP, tile.depth, W_DTYPE, T)
+            w = _load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, T)
+            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, T),)
             if EARLY:
                 w = widen_weights(w, DTYPE)
                 finish_before_wait(w)
@@ -153,33 +182,49 @@ def direct_loop(
         wait_for_earlier_kernels(T)
     for i in gl.static_range(DEPTH):
         if not T.pdl:
-            ws += (_load(w_source, last + i * STEP, tile.depth, W_DTYPE, T),)
+            ws += (_load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, T),)
+            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, T),)
         xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, T),)
         scales += (_load_scales(tile, epilogue, last + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
         keep_order(T)
 
     SUM: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, T.warp_size // 16], [1, 1, WARPS], [1, 2, 0])
     OUT: gl.constexpr = gl.SliceLayout(0, SUM)
-    column = tile.weight.first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
+    column = tile.weight.first_row + gl.arange(0, COLUMNS, gl.SliceLayout(1, OUT))[:, None]
     row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
     terms = load_terms(epilogue, row, column, W_DTYPE.is_fp8() and not BLOCK_SCALES, T)
+    if len(up) > 0:
+        up_terms = load_terms(up[1], row, column, W_DTYPE.is_fp8(), T)
 
     for k in range(0, last, ROUND):
         keep_rolled(T)
-        old_ws, old_xs, old_scales, ws, xs, scales = ws, xs, scales, (), (), ()
+        old_ws, old_xs, old_gains, old_scales = ws, xs, gains, scales
+        ws, xs, gains, scales = (), (), (), ()
         for i in gl.static_range(DEPTH):
-            accs = _step(accs, old_ws[i], old_xs[i], old_scales[i], DTYPE, HELD, SPARSE, T)
-            fresh = _load(w_source, k + i * STEP, None, W_DTYPE, T)
+            accs, squares = _step(
+                accs, squares, old_ws[i], old_xs[i], old_gains[i], old_scales[i], DTYPE, HELD, SPARSE, T
+            )
+            fresh = _load_weights(w_sources, k + i * STEP, None, W_DTYPE, T)
+            gains += (_load_gain(gain_source, k + i * STEP, None, T),)
             xs += (_load(x_source, k + i * STEP, None, DTYPE, T),)
             scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
             ws += (widen_weights(fresh, DTYPE) if EARLY else fresh,)
             keep_order(T)
     for i in gl.static_range(DEPTH):
-        accs = _step(accs, ws[i], xs[i], scales[i], DTYPE, HELD, SPARSE, T)
+        accs, squares = _step(accs, squares, ws[i], xs[i], gains[i], scales[i], DTYPE, HELD, SPARSE, T)
 
     acc = accs[0]
     for i in gl.static_range(1, len(accs)):
         acc += accs[i]
     if SPARSE:
         acc = sparse_result(acc)
-    store_result(epilogue, gl.sum(gl.convert_layout(acc, SUM), 0), terms, row, column)
+    total = gl.sum(gl.convert_layout(acc, SUM), 0)
+    if len(norm) > 0:
+        total *= row_factors(gl.sum(gl.convert_layout(squares[0], SUM), 0), tile.depth, norm.eps)
+    if len(up) > 0:
+        first, second = gl.split(total.reshape(2, COLUMNS, BLOCK_M).permute(1, 2, 0))
+        y = silu(apply_terms(epilogue, gl.convert_layout(first, OUT, assert_trivial=True), terms), T)
+        y *= apply_terms(up[1], gl.convert_layout(second, OUT, assert_trivial=True), up_terms)
+    else:
+        y = apply_terms(epilogue, total, terms)
+    return y, row, column

@@ -17,7 +17,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from .epilogue import load_terms, store_result
+from .epilogue import apply_terms, load_terms, store_result
 from .hopper import keep_rolled, prefetch_rows, retire_warps, wait_for_earlier_kernels, widen
 from .scales import scale_address
 
@@ -251,4 +251,4 @@ def staged_loop(
         [REGISTERS],
     )
     # Out here the queue is finished with, so the change of layout can reuse its memory.
-    store_result(epilogue, gl.convert_layout(total, row.type.layout), terms, row, column)
+    store_result(epilogue, apply_terms(epilogue, gl.convert_layout(total, row.type.layout), terms), row, column)

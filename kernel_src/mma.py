@@ -26,6 +26,23 @@ def accumulator_layout(
 
 
 @gluon.jit
+def axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    """0 ... SIZE-1 along one of three axes."""
+    if AXIS == 0:
+        return gl.arange(0, SIZE, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)))[:, None][:, :, None]
+    elif AXIS == 1:
+        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
+    else:
+        return gl.arange(0, SIZE, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
+
+
+@gluon.jit
+def stack_rows(top: gl.tensor, bottom: gl.tensor) -> gl.tensor:
+    """Two left operands as one. This only renames registers."""
+    return gl.join(top, bottom).permute(0, 3, 1, 2).reshape(top.shape[0], 2 * top.shape[1], top.shape[2])
+
+
+@gluon.jit
 def _interleave(even: gl.tensor, odd: gl.tensor, OPERAND: gl.constexpr) -> gl.tensor:
     """Merge two tensors along K. This only renames registers."""
     pairs = gl.join(even, odd)
@@ -36,16 +53,16 @@ def _interleave(even: gl.tensor, odd: gl.tensor, OPERAND: gl.constexpr) -> gl.te
 
 
 @gluon.jit
-def _halve(words: gl.tensor, HALF: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
+def halve(words: gl.tensor, HALF: gl.constexpr, OPERAND: gl.constexpr) -> gl.tensor:
     return _interleave(words.to(HALF), (words >> HALF.primitive_bitwidth).to(HALF), OPERAND)
 
 
 @gluon.jit
-def _operand(words: gl.tensor, DTYPE: gl.constexpr, ACC: gl.constexpr) -> gl.tensor:
+def operand(words: gl.tensor, DTYPE: gl.constexpr, ACC: gl.constexpr) -> gl.tensor:
     WORDS: gl.constexpr = words.type.layout
-    elements = _halve(words, gl.uint16, WORDS.operand_index)
+    elements = halve(words, gl.uint16, WORDS.operand_index)
     if DTYPE.is_fp8():
-        elements = _halve(elements, gl.uint8, WORDS.operand_index)
+        elements = halve(elements, gl.uint8, WORDS.operand_index)
     LAYOUT: gl.constexpr = gl.DotOperandLayout(WORDS.operand_index, ACC, WORDS.k_width * 32 // DTYPE.primitive_bitwidth)
     return gl.convert_layout(elements, LAYOUT, assert_trivial=True).to(DTYPE, bitcast=True)
 
@@ -59,23 +76,28 @@ def widen_weights(w: gl.tensor, DTYPE: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def mma(left: gl.tensor, right: gl.tensor, acc: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    return mfma(left, right, acc) if T.backend == "hip" else mma_v2(left, right, acc)
+
+
+@gluon.jit
 def multiply_add(
     w: gl.tensor, x: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr, W_DTYPE: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
     """acc + w @ x, where the words of w hold elements of W_DTYPE, and those of x elements of DTYPE."""
     ACC: gl.constexpr = acc.type.layout
     if T.backend == "hip":
-        left = _operand(w, W_DTYPE, ACC)
+        left = operand(w, W_DTYPE, ACC)
         if W_DTYPE.is_fp8() and DTYPE.is_fp16() and T.mfma_version == 3:
             left = left.to(gl.float32).to(DTYPE, fp_downcast_rounding="rtz")  # exact, and two values an instruction
-        acc = mfma(left.to(DTYPE), _operand(x, DTYPE, ACC), acc)
+        acc = mfma(left.to(DTYPE), operand(x, DTYPE, ACC), acc)
     elif DTYPE.is_fp8():
         # Hopper's per-warp matrix instruction has no FP8 form. Both operands are split alike, so K stays paired.
         w_halves, x_halves = widen_words(w, gl.float16), widen_words(x, gl.float16)
         for i in gl.static_range(2):
-            acc = mma_v2(_operand(w_halves[i], gl.float16, ACC), _operand(x_halves[i], gl.float16, ACC), acc)
+            acc = mma_v2(operand(w_halves[i], gl.float16, ACC), operand(x_halves[i], gl.float16, ACC), acc)
     else:
         if W_DTYPE.is_fp8():
             w = widen_weights(w, DTYPE)
-        acc = mma_v2(_operand(w, DTYPE, ACC), _operand(x, DTYPE, ACC), acc)
+        acc = mma_v2(operand(w, DTYPE, ACC), operand(x, DTYPE, ACC), acc)
     return acc

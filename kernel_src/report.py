@@ -30,12 +30,13 @@ def _label(variant: Variant) -> str | None:
     if p.get("DTYPE") == "fp16":
         return None
     if "BLOCK_M" in p:
-        scales = ", block scales" if p["SCALES"] == "blocks" else ""
+        scales = ", block scales" * (p.get("SCALES") == "blocks") + ", norm" * p.get("NORM", False)
+        scales += ", SwiGLU" * p.get("SWIGLU", False)
         tile = f"{p['BLOCK_M']}x{p['BLOCK_N']}, depth {p['DEPTH']}"
         return f"{'sparse ' * (p['LOOP'] == 'sparse')}GEMM {p['DTYPE']} x {p['WEIGHT']}{scales}, {tile}"
     if p.get("OP") in ("norm", "silu_mul") and p["ALIGNED"] and p["SPAN"] != "loop":
         return f"{p['OP']}{' to fp8' * p['FP8']}, {p['SPAN']} of {p['BLOCK']}"
-    return None
+    return "attention" if "SLOTS" in p else None
 
 
 def _row(variant: Variant, target: Target) -> tuple[object, ...]:
@@ -44,6 +45,8 @@ def _row(variant: Variant, target: Target) -> tuple[object, ...]:
     blocks = blocks_per_unit(target, compiled)
     if "BLOCK_M" in p:
         in_flight = variant.warps * p["BLOCK_N"] * p["SLICE_BYTES"] * p["DEPTH"]
+    elif "SLOTS" in p:
+        in_flight = variant.warps * p["SLOTS"] * p["WIDTH"] * 4  # 16-bit keys and values
     else:
         in_flight = sum(load.size for load in loads(compiled) if load.element == p["DTYPE"])
     registers = amd_figure(compiled, "vgpr_count"), amd_figure(compiled, "sgpr_count")

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import abi
+from .activation import silu
 from .fp8 import fp8_type
 from .hopper import exchange, open_mailbox, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
 from .scales import load_scale
@@ -51,20 +52,9 @@ def _load_values(
         return _add(values, gl.load(other, inside & has_other, 0.0), FP8, T)
     elif OP == "silu_mul":
         up = gl.load(other, inside, 0.0).to(gl.float32)
-        gate = values.to(gl.float32)
-        return gate * _reciprocal(1.0 + gl.exp2(gate * -1.4426950408889634), T) * up
+        return silu(values.to(gl.float32), T) * up
     else:
         return values
-
-
-@gluon.jit
-def _reciprocal(value: gl.tensor, T: gl.constexpr) -> gl.tensor:
-    """1 / value to a few ulps, for a tenth of the instructions of a division."""
-    if T.backend == "cuda":
-        return gl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=f,f", [value], gl.float32, True, 1)
-    else:
-        root = gl.rsqrt(value)  # the only approximate reciprocal that Triton reaches on AMD; value is positive
-        return root * root
 
 
 @gluon.jit

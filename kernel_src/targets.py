@@ -34,8 +34,8 @@ class Target:
 
 
 def _cdna(name: str, version: int, lds_kib: int, fp8: str | None, fp8_limit: float, bandwidth: float) -> Target:
-    # The latency is assumed, not measured. Too high a guess only keeps more loads in flight than are needed.
-    return Target(name, "hip", 64, lds_kib * 1024, fp8, fp8_limit, bandwidth, 1.5, version, tile_reach=2**30)
+    # The latency is assumed, at well above Hopper's. Too high a guess only keeps more loads in flight than needed.
+    return Target(name, "hip", 64, lds_kib * 1024, fp8, fp8_limit, bandwidth, 2.0, version, tile_reach=2**30)
 
 
 TARGETS = {

@@ -34,7 +34,9 @@ def demo(model_id: str, prompt: str, tokens: int) -> None:
         with kernel.record_paths() as routes:
             model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
 
-    print(f"\nAfter / before: {after / before:.2f}x. The calls took these paths:")
+    if device.type == "cuda":
+        print(f"\nAfter / before: {after / before:.2f}x.")
+    print("\nThe calls took these paths. A step that is replayed from a graph counts once.")
     paths: Counter[tuple[str, str, str]] = Counter()
     for route, count in routes.items():
         paths[route.op, route.path, "" if route.path == "kernel" else f" ({route.detail})"] += count

@@ -19,7 +19,7 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        extra = " Install it with the `models` extra: pip install '.[models]'" * isinstance(error, ModuleNotFoundError)
+        extra = ". Install it with the `models` extra: pip install '.[models]'" * isinstance(error, ModuleNotFoundError)
         typer.echo(f"Error: {error}{extra}", err=True)
         raise typer.Exit(2) from error
 
@@ -96,7 +96,7 @@ def _shape(text: str) -> tuple[int, int]:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="Of gemm, rows, host, generate, sweep and tuned. Default: the first four."),
+        typer.Argument(help="Of gemm, rows, host, mlp, generate, sweep and tuned. Default: the first five."),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Also write every figure to this file.")] = None,
 ) -> None:
@@ -104,4 +104,4 @@ def bench(
     from .bench.run import run
 
     with _plain_errors():
-        run(suites or ["gemm", "rows", "host", "generate"], json)
+        run(suites or ["gemm", "rows", "host", "mlp", "generate"], json)

@@ -42,11 +42,24 @@ class GlobalMemory:
             raise Fault(f"out of bounds: {verb} {size} bytes at offset {high - start} of {len(buffer)} allocated")
         return buffer, (addresses - np.uint64(start)).view(np.int64)
 
-    def read(self, addresses, size):
-        return _gather(*self._find(addresses, size, "reading"), size)
+    def _runs(self, at, lanes):
+        """`at[lanes]` and their indices, cut between waves that start in different allocations. A wave keeps to one."""
+        addresses = at[lanes]
+        if len({bisect.bisect_right(self.starts, int(end)) for end in (addresses.min(), addresses.max())}) == 1:
+            return [(addresses, slice(None))]
+        lowest = np.where(lanes, at, np.iinfo(np.uint64).max).min(1)
+        owners = np.searchsorted(np.array(self.starts, np.uint64), lowest, "right")[lanes.nonzero()[0]]
+        return [(addresses[owners == owner], owners == owner) for owner in np.unique(owners)]
 
-    def write(self, addresses, data):
-        _scatter(*self._find(addresses, data.shape[1], "writing"), data)
+    def read(self, at, lanes, size):
+        data = np.empty((np.count_nonzero(lanes), size), np.uint8)
+        for addresses, which in self._runs(at, lanes):
+            data[which] = _gather(*self._find(addresses, size, "reading"), size)
+        return data
+
+    def write(self, at, lanes, data):
+        for addresses, which in self._runs(at, lanes):
+            _scatter(*self._find(addresses, data.shape[1], "writing"), data[which])
 
 
 _SEVERAL = 255

@@ -9,6 +9,7 @@ from unittest import mock
 
 import torch
 
+from skinny_kernels.models import graphs
 from skinny_kernels.runtime import devices, plans
 from skinny_kernels.runtime.drivers import HipDriver
 from skinny_kernels.runtime.manifest import read_manifest
@@ -44,6 +45,11 @@ class _Storages:
         with self._lock:
             spans = [(storage.data_ptr(), storage.nbytes()) for storage in self._seen.values()]
         return max(((at, size) for at, size in spans if at <= address < at + size), key=lambda s: s[1], default=None)
+
+
+def without_graphs():
+    """A CPU has none, so each replay runs the function again."""
+    return mock.patch.object(graphs, "captured", lambda function, device: contextlib.nullcontext(function))
 
 
 @dataclass
@@ -98,6 +104,7 @@ def pose_as(
     with (
         mock.patch.object(devices, "gpu_of", lambda device: gpu if device.type == "cpu" else None),
         mock.patch.object(devices, "target_of", lambda device: target if device.type == "cpu" else None),
+        without_graphs(),
         storages.watch(),
     ):
         plans.plans.clear()

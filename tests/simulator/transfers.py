@@ -88,13 +88,13 @@ def _vector_memory(line, shape, load):
 
     def load_step(waves):
         at, lanes = address(waves)
-        waves.write(data, _words(lanes, shape, lambda: waves.memory.read(at[lanes], shape.size)))
+        waves.write(data, _words(lanes, shape, lambda: waves.memory.read(at, lanes, shape.size)))
         waves.issue("global", data.names())
 
     def store_step(waves):
         at, lanes = address(waves)
         if lanes.any():
-            waves.memory.write(at[lanes], _bytes(waves, lanes, shape, data))
+            waves.memory.write(at, lanes, _bytes(waves, lanes, shape, data))
         waves.issue("global")
 
     return load_step if load else store_step
@@ -109,7 +109,7 @@ def _scalar_load(line, count):
         at, live = base(waves) + offset(waves) + more, waves.live[:, None]
         if (at[live] & 3).any():
             raise Fault("a scalar load from an address that is not a multiple of 4")
-        waves.write(to, _words(live, shape, lambda: waves.memory.read(at[live], shape.size)))
+        waves.write(to, _words(live, shape, lambda: waves.memory.read(at, live, shape.size)))
         waves.issue("scalar", to.names())
 
     return step

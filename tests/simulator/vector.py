@@ -13,6 +13,13 @@ from .integers import RELATIONS, long, shift_left, shift_right
 from .operands import TYPES, Op, assemble, reader, writer
 
 
+def _dot_of_halves(a, b, c):
+    def half(words, shift):
+        return (words >> shift).astype(np.uint16).view(np.float16).astype(np.float64)
+
+    return half(a, 0) * half(b, 0) + half(a, 16) * half(b, 16) + c
+
+
 def _same(a):
     return a
 
@@ -137,6 +144,7 @@ TABLE = {
     # Floats
     "v_fmac_f32": Op("f32 <- f32 f32 old:f32", fma),
     **dict.fromkeys(("v_fmaak_f32", "v_fmamk_f32"), Op("f32 <- f32 f32 f32", fma)),
+    "v_dot2c_f32_f16": Op("f32 <- u32 u32 old:f32", _dot_of_halves),
     "v_ldexp_f32": Op("f32 <- f32 i32", lambda a, b: np.ldexp(wide(a), np.clip(b, -400, 400))),
     "v_exp_f32": Op("f32 <- f32", transcendental(np.exp2)),
     "v_log_f32": Op("f32 <- f32", transcendental(np.log2)),

@@ -5,6 +5,7 @@ from .models.loading import load
 from .models.matching import tag_layers
 from .models.swap import accelerate, restore
 from .ops.activation import silu_mul, silu_mul_fp8
+from .ops.attention import decode_attention
 from .ops.compat import residual_rms, skinny_gemm, swiglu
 from .ops.linear import linear
 from .ops.norm import rms_norm, rms_norm_fp8
@@ -17,6 +18,7 @@ from .tools.tuning import tune
 __all__ = [
     "accelerate",
     "check",
+    "decode_attention",
     "fp8_dtype",
     "layers",
     "linear",

@@ -142,6 +142,8 @@ def sweep_suite(bench: Bench) -> Results:
     for name in ("static", "not static"):
         summary.append(target(f"{name}: worst x torch", min(row[name] for row in rows), 0.95))
         summary.append(target(f"{name}: mean x torch", geometric_mean(row[name] for row in rows)))
+        on_kernels = min(row[name] for row in rows if row[f"{name}: path"] == "kernel")
+        summary.append(target(f"{name}: worst x torch, of the calls on our kernels", on_kernels))
         routed = sum(row[f"{name}: path"] == "vendor" for row in rows) / len(rows)
         summary.append(target(f"{name}: share routed to torch", routed))
     return Results(rows, summary)

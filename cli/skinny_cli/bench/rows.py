@@ -21,17 +21,17 @@ def _to_fp8(y: Tensor, scale: Tensor, dtype: torch.dtype, limit: float) -> Tenso
     return (y / scale).clamp(-limit, limit).to(dtype)
 
 
-def _add_norm(x: Tensor, residual: Tensor, weight: Tensor, *cast: Any) -> Tensor:
+def add_norm(x: Tensor, residual: Tensor, weight: Tensor, *cast: Any) -> Tensor:
     h = residual.add_(x).float()
     return _to_fp8(h * torch.rsqrt(h.square().mean(-1, keepdim=True) + EPS) * weight.float(), *cast)
 
 
-def _swiglu(gate_up: Tensor, *cast: Any) -> Tensor:
+def swiglu(gate_up: Tensor, *cast: Any) -> Tensor:
     gate, up = gate_up.float().chunk(2, -1)
     return _to_fp8(torch.nn.functional.silu(gate) * up, *cast)
 
 
-def _compiled(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def compile_anew(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     torch.compiler.reset()  # a kernel for this very size, and no limit on recompiles
     return torch.compile(function, fullgraph=True, dynamic=False)
 
@@ -59,16 +59,16 @@ def _measure(bench: Bench, op: str, rows: int) -> Row:
     cast = scale, dtype, bench.part("ops.checks").FP8_LIMITS[dtype]
     contenders: dict[str, Callable[..., Tensor]] = {}
     if op == "norm":
-        reference: Callable[..., Tensor] = _add_norm
+        reference: Callable[..., Tensor] = add_norm
         shapes, moved = [(rows, WIDTH), (rows, WIDTH), (WIDTH,)], 7 * rows * WIDTH
         norm = functools.partial(bench.kernel.rms_norm_fp8, scale=scale, static_weight=True)
         contenders["ours"] = lambda x, residual, weight: norm(x, weight, EPS, residual=residual)[0]
         contenders.update(_installed_norms())
     else:
-        reference, shapes, moved = _swiglu, [(rows, WIDTH)], 5 * rows * WIDTH // 2
+        reference, shapes, moved = swiglu, [(rows, WIDTH)], 5 * rows * WIDTH // 2
         contenders["ours"] = lambda gate_up: bench.kernel.silu_mul_fp8(gate_up, scale=scale)[0]
     if rows in ROW_COUNTS:
-        compiled = _compiled(reference)
+        compiled = compile_anew(reference)
         contenders["compiled"] = lambda *tensors: compiled(*tensors, *cast)
 
     copies = min(_MOST_COPIES, -(-bench.timing.ROTATION_BYTES // (2 * rows * WIDTH * min(2, len(shapes)))))

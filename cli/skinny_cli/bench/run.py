@@ -16,12 +16,14 @@ from .common import Bench, Row
 from .gemm import gemm_suite, sweep_suite, tuned_suite
 from .generate import generate_suite
 from .host import host_suite
+from .mlp import mlp_suite
 from .rows import rows_suite
 
 SUITES = {
     "gemm": gemm_suite,
     "rows": rows_suite,
     "host": host_suite,
+    "mlp": mlp_suite,
     "generate": generate_suite,
     "sweep": sweep_suite,
     "tuned": tuned_suite,

@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 from torch import nn
@@ -52,6 +53,17 @@ def match(module: nn.Module) -> tuple[str | None, str | None]:
     if isinstance(module, nn.Linear) or type(module).__name__.endswith(("Norm", "MLP", "Linear", "Conv1D")):
         return None, "it computes something else than our layers do"
     return None, None
+
+
+def is_ours(forward: Any) -> bool:
+    """By name, so that one build recognises the layers of another."""
+    return "RESIDENT" in getattr(getattr(forward, "__func__", None), "__globals__", ())
+
+
+def may_replace(module: nn.Module, forward: Any) -> bool:
+    """Another Hub kernel computes what the class does. A forward that anyone else set might not."""
+    stock = forward is None or getattr(forward, "__func__", None) is type(module).forward
+    return stock or is_ours(forward) or (hasattr(module, "kernel_layer_name") and isinstance(forward, MethodType))
 
 
 @functools.cache

@@ -13,7 +13,8 @@ from torch import Tensor, nn
 from .. import layers
 from ..ops.layout import KERNEL_DTYPES
 from ..runtime import devices
-from .matching import match
+from .fusion import fuse, unfuse
+from .matching import is_ours, match, may_replace
 from .quantized import QuantizedLinear
 from .quantizing import check_format, choose_layers, quantize_layers
 from .sharding import inner_forward
@@ -28,6 +29,7 @@ class Report:
     swapped: dict[str, str] = field(default_factory=dict)  # module name -> our layer
     left: dict[str, str] = field(default_factory=dict)  # module name -> its class, and why
     unquantised: dict[str, str] = field(default_factory=dict)  # with `weights`: linear layer's name -> why
+    unfused: str | None = None  # why decoding runs layer by layer in transformers' own loop; None if it is fused
     notes: list[str] = field(default_factory=list)  # where the swapped layers will run PyTorch's code, and why
 
     def __str__(self) -> str:
@@ -37,11 +39,12 @@ class Report:
         lines += [
             f"Did not quantise {count} Linear: {why}." for why, count in Counter(self.unquantised.values()).items()
         ]
+        lines.append("Decoding is fused." if self.unfused is None else f"Decoding is not fused: {self.unfused}.")
         return "\n".join(lines + self.notes)
 
 
 def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
-    """Run the model's RMSNorms, linear layers and SwiGLU MLPs on our kernels, in place.
+    """Run the model's RMSNorms, linear layers and SwiGLU MLPs on our kernels, in place, and fuse its decoding.
 
     Call it again after moving the model or changing its weights: until then those layers run a little slower.
 
@@ -53,11 +56,12 @@ def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
     report = Report()
     chosen: list[nn.Module] = []
     if weights is not None:
-        foreign = {module for module in model.modules() if not _may_replace(module, module.__dict__.get(_slot(module)))}
+        foreign = {module for module in model.modules() if not may_replace(module, module.__dict__.get(_slot(module)))}
         chosen, report.unquantised = choose_layers(model, foreign)
     _unswap(model)
     quantize_layers(model, chosen)
     _mark_resident(_swap(model, report), report)
+    report.unfused = fuse(model)
     if hasattr(model, "set_use_kernels"):
         model.__dict__["set_use_kernels"] = functools.partial(_set_use_kernels, model)
     return report
@@ -115,7 +119,7 @@ def _replace_forward(module: nn.Module, layer: str) -> bool:
     outer = module.__dict__.get(_slot(module))
     cell = inner_forward(outer)
     earlier = outer if cell is None else cell.cell_contents
-    if not _may_replace(module, earlier):
+    if not may_replace(module, earlier):
         return False
     module.__dict__[_REPLACED] = earlier
     ours = MethodType(getattr(layers, layer).forward, module)
@@ -127,15 +131,16 @@ def _replace_forward(module: nn.Module, layer: str) -> bool:
 
 
 def _unswap(model: nn.Module) -> None:
+    unfuse(model)
     for module in model.modules():
         module.__dict__.pop(layers.RESIDENT, None)
         if _REPLACED not in module.__dict__:
             continue
         earlier, slot = module.__dict__.pop(_REPLACED), _slot(module)
         original, cell = earlier or MethodType(type(module).forward, module), inner_forward(module.__dict__.get(slot))
-        if cell is not None and _is_ours(cell.cell_contents):
+        if cell is not None and is_ours(cell.cell_contents):
             cell.cell_contents = original
-        elif _is_ours(module.__dict__.get(slot)):  # unless someone else has replaced it since
+        elif is_ours(module.__dict__.get(slot)):  # unless someone else has replaced it since
             module.__dict__[slot] = original
             if earlier is None and slot == "forward":
                 del module.__dict__[slot]
@@ -145,17 +150,6 @@ def _unswap(model: nn.Module) -> None:
 def _slot(module: nn.Module) -> str:
     """The attribute that holds the forward. With a `device_map`, `forward` is a wrapper that moves tensors."""
     return "_old_forward" if "_hf_hook" in module.__dict__ else "forward"
-
-
-def _is_ours(forward: Any) -> bool:
-    """By name, so that one build recognises the layers of another."""
-    return "RESIDENT" in getattr(getattr(forward, "__func__", None), "__globals__", ())
-
-
-def _may_replace(module: nn.Module, forward: Any) -> bool:
-    """Another Hub kernel computes what the class does. A forward that anyone else set might not."""
-    stock = forward is None or getattr(forward, "__func__", None) is type(module).forward
-    return stock or _is_ours(forward) or (hasattr(module, "kernel_layer_name") and isinstance(forward, MethodType))
 
 
 def _set_use_kernels(model: Any, *args: Any, **kwargs: Any) -> None:

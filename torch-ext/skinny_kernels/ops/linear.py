@@ -1,244 +1,87 @@
-"""The skinny GEMM."""
+"""`linear`, which hands each form of call to its registered op."""
 
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..runtime.paths import recorders, take
-from ..runtime.plans import plans, remember, signature
-from . import layout
-from .checks import (
-    FLOATS,
-    FP8_LIMITS,
-    check_native_fp8,
-    check_rows,
-    check_scale,
-    check_shape,
-    check_tensor,
-    check_writable,
-)
-from .dispatch import register
-from .linear_plan import plan_linear
+from .gemm import gemm, linear_residual
+from .linear_fused import Parts, check_fused, composed, linear_fused
+from .norm import rms_norm
 
 
 def linear(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None = None,
+    weight: Tensor | Parts,
+    bias: Tensor | Parts | None = None,
     *,
     x_scale: Tensor | None = None,
-    weight_scale: Tensor | None = None,
+    weight_scale: Tensor | Parts | None = None,
     out_dtype: torch.dtype | None = None,
     static_weight: bool = False,
     split_k: int | None = None,
-) -> Tensor:
+    norm_weight: Tensor | None = None,
+    eps: float = 1e-6,
+    swiglu: bool = False,
+    residual: Tensor | None = None,
+) -> Any:
     """(x * x_scale) @ (weight * weight_scale).T + bias, summed in fp32.
 
     Args:
         x: (..., K). The kernels take up to 64 rows, and torch's GEMM takes more.
-        weight: (N, K), of x's dtype or FP8.
+        weight: (N, K), of x's dtype or FP8. Or a tuple of up to three that share x, such as q, k and v;
+            `bias` and `weight_scale` are then None or tuples too, and so is the result.
         bias: (N,), of x's dtype, the result's, or fp32.
         x_scale: for FP8 x only, which needs it. fp32: one value, (..., 1), or one for each 128
             elements of a row, (..., ceil(K / 128)).
         weight_scale: for an FP8 weight only, which needs it. fp32: one value, (N,), (N, 1), or one for
             each 128 x 128 block, (ceil(N / 128), ceil(K / 128)).
         out_dtype: by default x's. For FP8 x it is fp16 if the bias is, and otherwise bf16.
-        static_weight: a promise that `weight` was not written since the stream was last synchronised,
-            nor inside the current graph. The kernel then reads it before earlier kernels end.
+        static_weight: a promise that `weight` and `norm_weight` were not written since the stream was last
+            synchronised, nor inside the current graph. The kernel then reads them before earlier kernels end.
         split_k: into how many parts to cut K, at most. Fewer are used where K is short, or where the fp32
             partial results would pass 128 MiB. None chooses.
+        norm_weight: (K,). With it, `rms_norm(x, norm_weight, eps)` takes the place of x.
+        swiglu: the result is silu(gate) * up, (..., I), where `weight` is (gate, up) or one (2 * I, K), gate first.
+        residual: (..., N). The result is added to it in place, and it is returned. For one weight, without `swiglu`.
 
     Returns:
         (..., N).
     """
-    return _linear(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
+    several = isinstance(weight, (tuple, list))
+    if residual is not None:
+        if several or swiglu:
+            raise ValueError("residual goes with one weight and no swiglu; add it to the result instead")
+        if out_dtype is not None and out_dtype != getattr(residual, "dtype", out_dtype):
+            raise TypeError(f"out_dtype is {out_dtype} but residual is {residual.dtype}; leave out_dtype out")
+        if norm_weight is not None:
+            x = rms_norm(x, norm_weight, eps, static_weight=static_weight)
+        linear_residual(x, weight, residual, bias, x_scale, weight_scale, static_weight, split_k)
+        return residual
+    if not several and not swiglu and norm_weight is None:
+        return gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
 
-
-def _result_dtype(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
-    if out_dtype is not None:
-        return out_dtype
-    if x.dtype not in FP8_LIMITS:
-        return x.dtype
-    return torch.float16 if bias is not None and bias.dtype == torch.float16 else torch.bfloat16
-
-
-def _check_operands(x_name: str, x: Tensor, name: str, weight: Tensor, split_k: int | None) -> None:
-    check_rows(x_name, x, fp8=True)
-    check_tensor(name, weight, x.device)
-    if weight.dtype in FP8_LIMITS:
-        check_native_fp8(name, weight)
-    elif weight.dtype != x.dtype:
-        mend = "quantise it with quantize_fp8" if x.dtype in FP8_LIMITS else f"convert it with .to({x.dtype})"
-        raise TypeError(f"{name} is {weight.dtype} but {x_name} is {x.dtype}; {mend}")
-    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
-        raise ValueError(
-            f"{name} has shape {tuple(weight.shape)}, but it must be (N, {x.shape[-1]}), as in nn.Linear, "
-            f"to match the last dimension of {x_name}"
-        )
-    if split_k is not None and (not isinstance(split_k, (int, torch.SymInt)) or split_k < 1):
-        raise ValueError(f"split_k is {split_k!r}, but it must be a positive integer or None")
-
-
-def _check(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    x_scale: Tensor | None,
-    weight_scale: Tensor | None,
-    out_dtype: torch.dtype | None,
-    static_weight: bool,
-    split_k: int | None,
-) -> None:
-    _check_operands("x", x, "weight", weight, split_k)
-    for name, tensor, scale in (("x", x, x_scale), ("weight", weight, weight_scale)):
-        if tensor.dtype in FP8_LIMITS and scale is None:
-            raise ValueError(f"{name} is FP8, so {name}_scale is needed; pass the scale that it was quantised with")
-        if tensor.dtype not in FP8_LIMITS and scale is not None:
-            raise ValueError(f"{name}_scale is for FP8 only, but {name} is {tensor.dtype}; leave it out")
-        if scale is not None:
-            rows = x.shape[:-1] if name == "x" else ((weight.shape[0] + 127) // 128,)
-            check_scale(f"{name}_scale", scale, x.device, tensor.shape[:-1], (*rows, (x.shape[-1] + 127) // 128))
-    if out_dtype is not None and out_dtype not in FLOATS:
-        raise TypeError(f"out_dtype is {out_dtype}, but it must be torch.bfloat16, torch.float16 or torch.float32")
-    if bias is not None:
-        check_tensor("bias", bias, x.device)
-        check_shape("bias", bias, weight.shape[:1])
-        dtype = _result_dtype(x, bias, out_dtype)
-        if bias.dtype not in FLOATS or bias.dtype not in (x.dtype, dtype, torch.float32):
-            raise TypeError(f"bias is {bias.dtype} but the result is {dtype}; convert it with .to({dtype})")
-
-
-def real_values(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype, block_rows: int) -> Tensor:
-    """Stored values times their scales."""
-    if scale is None:
-        return tensor.to(dtype)
-    if not layout.in_blocks(scale, tensor):
-        return tensor.to(dtype) * layout.per_row(scale, tensor.shape[:-1])
-    if block_rows > 1:
-        scale = scale.repeat_interleave(block_rows, 0)[: tensor.shape[0]]
-    return tensor.to(dtype) * scale.repeat_interleave(128, -1)[..., : tensor.shape[-1]]
-
-
-def _reference(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    x_scale: Tensor | None,
-    weight_scale: Tensor | None,
-    out_dtype: torch.dtype | None,
-    *_: Any,
-) -> Tensor:
-    dtype = _result_dtype(x, bias, out_dtype)
-    if x.dtype == weight.dtype == dtype and x_scale is None and (bias is None or bias.dtype == dtype):
-        return torch.nn.functional.linear(x, weight, bias).to(dtype).contiguous()
-    wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-    y = torch.nn.functional.linear(real_values(x, x_scale, wide, 1), real_values(weight, weight_scale, wide, 128))
-    return (y if bias is None else y + bias).to(dtype).contiguous()
-
-
-def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
-    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=_result_dtype(x, bias, args[2]))
-
-
-def _run(
-    x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
-    x_scale: Tensor | None,
-    weight_scale: Tensor | None,
-    out_dtype: torch.dtype | None,
-    static_weight: bool,
-    split_k: int | None,
-    output: Tensor | None = None,
-) -> Tensor:
-    """The result, or with `output`, whose caller has checked the arguments, the sum of the two, in place if it can."""
-    key = (
-        signature(x),
-        signature(weight),
-        bias is not None and signature(bias),
-        x_scale is not None and signature(x_scale),
-        weight_scale is not None and signature(weight_scale),
-        output is not None and signature(output),
-        out_dtype,
-        static_weight,
-        split_k,
+    count = len(weight) if several else 0
+    if several and not (1 <= count <= 3 and all(isinstance(part, Tensor) for part in weight)):
+        raise ValueError("weight is a tuple, so it must hold one, two or three tensors")
+    parts = (
+        *_three("weight", weight, count),
+        *_three("bias", bias, count),
+        *_three("weight_scale", weight_scale, count),
     )
-    plan = plans.get(key)
-    if plan is None:
-        if output is None:
-            _check(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
-        dtype = _result_dtype(x, bias, out_dtype)
-        plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output))
-    route, gemm, new_output, sum_splits, new_workspace, vendor, copies = plan
-    if copies:
-        tensors: Any = x, weight, bias, x_scale, weight_scale, output
-        x, weight, bias, x_scale, weight_scale, output = (
-            layout.dense_copy(t) if i in copies else t for i, t in enumerate(tensors)
-        )
-        return _run(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k, output)
-    if gemm is None and vendor is None:
-        if x.numel() and weight.numel():
-            take(route, x.device)
-        return _reference(x, weight, bias if output is None else output, x_scale, weight_scale, out_dtype)
-    if recorders:
-        take(route, x.device)
-    if vendor is not None:
-        return vendor(x, weight, bias, x_scale, weight_scale)
-    out = new_output() if output is None else output
-    bias_at = 0 if bias is None else bias.data_ptr()
-    x_scale_at = 0 if x_scale is None else x_scale.data_ptr()
-    weight_scale_at = 0 if weight_scale is None else weight_scale.data_ptr()
-    if sum_splits is None:
-        gemm(x.data_ptr(), weight.data_ptr(), out.data_ptr(), bias_at, x_scale_at, weight_scale_at)
+    args: tuple[Any, ...] = (x, norm_weight, *parts, eps, swiglu, static_weight)
+    if x_scale is None and out_dtype is None and split_k is None:
+        results = linear_fused(*args)
     else:
-        partials = new_workspace()
-        gemm(x.data_ptr(), weight.data_ptr(), partials.data_ptr(), 0, x_scale_at, weight_scale_at)
-        sum_splits(partials.data_ptr(), out.data_ptr(), bias_at)
-    return out
+        check_fused(*args, x_scale=x_scale, out_dtype=out_dtype, split_k=split_k)
+        results = composed(*args, x_scale=x_scale, out_dtype=out_dtype, split_k=split_k)
+    return tuple(results) if several and not swiglu else results[0]
 
 
-_linear = register(
-    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? x_scale, Tensor? weight_scale,"
-    " ScalarType? out_dtype, bool static_weight, int? split_k) -> Tensor",
-    check=_check,
-    run=_run,
-    reference=_reference,
-    fake=_fake,
-)
-
-
-def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
-    _check_operands("skinny_a", skinny_a, "b.t()", weight, split_k)
-    if skinny_a.dtype not in FP8_LIMITS:
-        raise TypeError(
-            f"skinny_a is {skinny_a.dtype}, but it must be FP8; quantise it with quantize_fp8, or call linear"
-        )
-    check_scale("scale_tensor", scale_tensor, skinny_a.device, skinny_a.shape[:-1])
-    check_tensor("output", output, skinny_a.device)
-    check_rows("output", output)
-    check_shape("output", output, (*skinny_a.shape[:-1], weight.shape[0]))
-    check_writable("output", output)
-
-
-def _reference_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
-    output.copy_(_reference(x, weight, output, scale, None, output.dtype))
-
-
-def _run_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
-    _check_add(x, weight, output, scale, split_k)
-    result = _run(x, weight, None, scale, None, output.dtype, False, split_k, output)
-    if result is output:
-        torch._C._increment_version((output,))
-    else:
-        output.copy_(result)
-
-
-# output += scale_tensor * (skinny_a @ weight.T), with one rounding.
-linear_add = register(
-    "linear_add(Tensor skinny_a, Tensor weight, Tensor(a!) output, Tensor scale_tensor, int? split_k) -> ()",
-    check=_check_add,
-    run=_run_add,
-    reference=_reference_add,
-    fake=lambda *args: None,
-)
+def _three(name: str, value: Any, count: int) -> Parts:
+    """`value` for each of three weights. `count` is how many the caller has in a tuple, or 0."""
+    if value is None or count == 0:
+        return value, None, None
+    if not isinstance(value, (tuple, list)) or len(value) != count:
+        raise ValueError(f"weight is a tuple of {count}, so {name} must be None or a tuple of {count} too")
+    return (*value, None, None)[:3]

@@ -67,12 +67,12 @@ def plan_linear(
     if not layout.rows_aligned(weight):
         reason = "the weight's rows are not runs of memory that start and end on multiples of 16 bytes"
         return Plan(Route("linear", "fallback", reason))
-    if not _within_reach(gpu, weight):
+    if not within_reach(gpu, weight):
         return Plan(Route("linear", "fallback", "the weight's rows are too far apart"))
 
     x_scales, weight_scales = layout.scale_strides(x_scale, x), layout.scale_strides(weight_scale, weight)
     usable = (
-        layout.rows_aligned(x) and (_within_reach(gpu, x) or x.is_contiguous()),
+        layout.rows_aligned(x) and (within_reach(gpu, x) or x.is_contiguous()),
         True,
         layout.row_stride(bias) is not None,
         x_scales is not None,
@@ -104,11 +104,14 @@ def plan_linear(
         "out_kind": gpu.manifest.kinds[dtype],
         "accumulate": output is not None,
     }
+    if output is not None and bias is None and m == 1:
+        # One row can be its own bias, which is loaded before the main loop and not after it.
+        values |= {"bias_kind": values["out_kind"], "accumulate": False}
     plan = _launches(gpu, problem, choice, values, x.device)
     return plan._replace(new_output=layout.allocator((*x.shape[:-1], n), dtype, x.device))
 
 
-def _within_reach(gpu: devices.Gpu, matrix: Tensor) -> bool:
+def within_reach(gpu: devices.Gpu, matrix: Tensor) -> bool:
     """Whether a tile's rows are near enough. The reach leaves room for a dense x twice as wide as its weight."""
     return (
         MOST_ROWS * max(layout.row_stride(matrix) or 0, matrix.shape[-1]) * matrix.element_size()

@@ -46,7 +46,9 @@ def rms_norm_fp8(
     return rowwise.quantized(_op, "x", x, scale, residual, weight, eps, offset, static_weight)
 
 
-def _check(x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, static_weight: bool) -> None:
+def check_norm(
+    x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, static_weight: bool
+) -> None:
     check_rows("x", x)
     check_matches("weight", weight, x, x.shape[-1:])
     if residual is not None:
@@ -73,6 +75,6 @@ _op = rowwise.define(
     "rms_norm(Tensor x, Tensor? scale, Tensor(a!)? row_scale, Tensor(b!)? residual, Tensor weight,"
     " float eps, float offset, bool static_weight) -> Tensor",
     "norm",
-    _check,
+    check_norm,
     _formula,
 )

@@ -167,6 +167,8 @@ def _plan(
     if gpu is None or x.dtype not in layout.KERNEL_DTYPES or rows * width == 0 or max(rows, width) >= 2**30:
         reason = f"no binaries for {x.device}" if gpu is None else f"no kernel for {x.dtype} of shape {tuple(x.shape)}"
         return _Plan(Route(name, "fallback", reason))
+    if dtype != x.dtype and not gpu.manifest.select(fp8=True):
+        return _Plan(Route(name, "fallback", f"{gpu.manifest.target} has no FP8"))
     scales = layout.scale_strides(scale, x)
     strides = (
         layout.row_stride(x),

@@ -54,7 +54,7 @@ def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
     x_size = 1 if p.dtype == p.weight else 2
     x_rows = min(p.m, v["block_m"]) * x_size
     per_byte = loop.fp8_work * (p.weight == "fp8") + loop.widening_work * (x_size - 1)
-    per_byte += loop.scale_work * (v["scales"] == "blocks") * v["block_m"] / 32
+    per_byte += loop.scale_work * (v.get("scales") == "blocks") * v["block_m"] / 32
     work = (per_byte * v["block_n"] + loop.x_work * v["block_m"] * x_size) * padded / _UNIT_BYTES
 
     # Four limits, of which the worst counts most: memory, the busiest unit's loads, its work, and latency.

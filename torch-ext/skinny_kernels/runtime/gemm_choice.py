@@ -18,7 +18,7 @@ def variants_for(gpu: Gpu, p: Problem, out_stride: int) -> list[Variant]:
     return [
         variant
         for variant in gpu.manifest.select(dtype=p.dtype, weight=p.weight)
-        if "loop" in variant.params
+        if variant.kernel == "gemm_skinny"
         # Block scales are the general case, where only the weight has scales.
         and (variant.params["scales"] == p.scales or (p.scales == "outer" and p.dtype != p.weight))
         and (p.n | out_stride) % row_step(variant) == 0
@@ -98,3 +98,18 @@ def choose_gemm(gpu: Gpu, p: Problem, out_stride: int, split_k: int | None, has_
         if best and (best.choice is None or fits(best.choice, p, cap)):
             return best.choice
     return None if has_vendor and cost.vendor_is_faster(gpu, p, choice) else choice
+
+
+def choose_fused(gpu: Gpu, p: Problem, variants: list[Variant], sizes: list[int], swiglu: bool) -> Choice:
+    """For `gemm_fused` on weights of `sizes` rows, which add up to p.n. `block_rows` counts those of one weight."""
+    named = [variant for variant in variants if variant.name == forced.variant]
+    choice = default_choice(gpu, p, named or variants, [1])
+    if named and forced.block_rows:
+        choice = choice._replace(block_rows=forced.block_rows)
+    if swiglu:
+        return choice._replace(block_rows=ceil_div(choice.block_rows, 2))
+    # Each weight ends in a partial tile, and those must not start another round of blocks.
+    most, rows = ceil_div(choice.grid(p)[0], gpu.units) * gpu.units, choice.block_rows
+    while rows < choice.variant.params["block_n"] and sum(ceil_div(n, rows) for n in sizes) > most:
+        rows += 1
+    return choice._replace(block_rows=rows)

@@ -10,8 +10,10 @@ from torch import Tensor
 from .._ops import add_op_namespace_prefix
 from ..ops import layout, linear_vendor
 from ..ops.activation import silu_mul, silu_mul_fp8
+from ..ops.attention import decode_attention
 from ..ops.checks import FP8_LIMITS
-from ..ops.linear import real_values
+from ..ops.gemm import real_values
+from ..ops.linear import linear
 from ..ops.norm import rms_norm, rms_norm_fp8
 from ..ops.quantize import quantize_fp8
 from ..runtime.devices import Gpu
@@ -76,7 +78,7 @@ def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
         record_paths() as routes,
     ):
         error = max(_CASES[variant.kernel](gpu, variant, device))
-    if variant.kernel in ("gemm_skinny", "rowwise"):
+    if variant.kernel not in ("sum_splits", "dequantize", "merge_attention"):  # which no route names
         others = {route.detail for route in routes if not route.detail.startswith(f"{variant.name}")}
         if others or not routes:
             raise RuntimeError(f"it was not chosen for its own test; these were: {others}")
@@ -97,6 +99,51 @@ def _gemm_error(problem: Problem, device: torch.device, split_k: int) -> float:
     gemm = samples.Gemm.make(problem, device, per_row=True)
     bias = samples.random(torch.Generator(device).manual_seed(0), problem.dtype.replace("fp8", "bf16"), problem.n)
     return gemm.error(gemm.run(bias=bias, split_k=split_k), gemm.exact() + bias)
+
+
+def _fused_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    """Two or three weights with ragged ends, and then one."""
+    p = variant.params
+    queue = queue_bytes(variant) // (1 if p["weight"] == "fp8" else 2)
+    for m, k, sizes in (
+        (p["block_m"] - 1, 2 * queue + 144, (19, 19) if p["swiglu"] else (35, 3, 17)),
+        (1, 400, (22,) if p["swiglu"] or p["norm"] else (5, 6)),
+    ):
+        generator = torch.Generator(device).manual_seed(0)
+        x, raw = (samples.random(generator, p["dtype"], *shape) for shape in ((m, k), (k,)))
+        weights = [samples.random(generator, p["weight"], n, k) for n in sizes]
+        biases = [samples.random(generator, p["dtype"], n) for n in sizes]
+        scales = [samples.random_scale(generator, n) / 8 if p["weight"] == "fp8" else None for n in sizes]
+        # Powers of two, so that x times the norm's weight is exact and the results have just one rounding.
+        gain = raw.sign() * raw.abs().clamp(min=0.25).log2().round().exp2() if p["norm"] else None
+        x /= 1 if p["norm"] else 8
+        samples.synchronize(device)
+        options = {"norm_weight": gain, "eps": 0.1, "swiglu": p["swiglu"], "static_weight": m > 1}
+        result = linear(x, weights, biases, weight_scale=scales, **options)
+        h = x.double() if gain is None else _norm(x.double(), gain, 0.1)
+        exact = torch.cat(
+            [h @ real_values(w, s, h.dtype, 1).t() + b for w, b, s in zip(weights, biases, scales, strict=True)], 1
+        )
+        if p["swiglu"]:
+            exact = torch.nn.functional.silu(exact.chunk(2, 1)[0]) * exact.chunk(2, 1)[1]
+        noise = 2.0**-13 * exact.square().mean().sqrt().item()
+        yield samples.error(result if p["swiglu"] else torch.cat(result, 1), exact, noise)
+
+
+def _norm(h: Tensor, weight: Tensor, eps: float) -> Tensor:
+    return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps) * weight.double()
+
+
+def _attention_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    """A short cache in one part, then a long one in several, some of them empty, with every option."""
+    p = variant.params
+    for slots, group, width, turned, options in (
+        (150, 2, p["width"], p["width"], False),
+        (700, p.get("heads", 0) + 1, p["width"] - 16, 32, True),
+    ):
+        if variant.kernel == "decode_attention" or options:
+            case = samples.Attention.make(device, p["dtype"], (2, group, 2, slots, width, turned), options)
+            yield case.error(decode_attention)
 
 
 def _sum_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
@@ -123,7 +170,7 @@ def _row_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[flo
     for scale in [given, None] if p["op"] == "norm" else [given if p["span"] == "piece" else None]:
         if p["op"] == "norm":
             residual, h = other.clone(), (x + other).double()
-            exact = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + 1e-5) * weight.double()
+            exact = _norm(h, weight, 1e-5)
             if p["fp8"]:
                 yield _fp8_error(*rms_norm_fp8(x, weight, 1e-5, residual=residual, scale=scale), exact, scale)
             else:
@@ -150,6 +197,9 @@ def _fp8_error(q: Tensor, scale: Tensor, exact: Tensor, given: Tensor | None) ->
 
 _CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
     "gemm_skinny": _gemm_cases,
+    "gemm_fused": _fused_cases,
+    "decode_attention": _attention_cases,
+    "merge_attention": _attention_cases,
     "sum_splits": _sum_cases,
     "dequantize": _dequantize_cases,
     "rowwise": _row_cases,

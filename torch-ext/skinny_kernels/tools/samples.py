@@ -1,12 +1,16 @@
-"""Random GEMMs with their exact results, and the rule for whether a result is right."""
+"""Random inputs with their exact results, and the rule for whether a result is right."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..ops.attention import exact_attention
 from ..ops.checks import FP8_LIMITS
-from ..ops.linear import linear, real_values
+from ..ops.gemm import real_values
+from ..ops.linear import linear
 from ..runtime.devices import fp8_dtype
 from ..runtime.launch import ceil_div
 from ..runtime.problem import Problem
@@ -91,7 +95,43 @@ class Gemm:
         return error(result, exact, noise * exact.square().mean().sqrt().item())
 
 
-def error(result: Tensor, exact: Tensor, noise: float) -> float:
+@dataclass
+class Attention:
+    """Arguments for `decode_attention`."""
+
+    tensors: list[Tensor]
+    options: dict[str, Any]
+
+    @classmethod
+    def make(cls, device: torch.device, dtype: str, sizes: tuple[int, ...], with_options: bool) -> "Attention":
+        """`sizes` is the batch, query heads to a group, groups, slots, the head's width, and how much RoPE turns."""
+        batch, group, groups, slots, width, turned = sizes
+        generator = torch.Generator(device).manual_seed(0)
+        shapes = [(batch, groups * group, width), *[(batch, groups, width)] * 2, *[(batch, groups, slots, width)] * 2]
+        tensors = [random(generator, dtype, *shape) for shape in shapes]
+        angles = 3 * random(generator, dtype, batch, turned // 2).repeat(1, 2)
+        options = {
+            "position": (slots - 1) // torch.arange(1, batch + 1, device=device),
+            "mask": random(generator, dtype, batch, slots) > -0.5,
+            "window": slots * 2 // 3 + 1,
+            "q_norm": random(generator, dtype, width),
+            "k_norm": random(generator, dtype, width),
+            "eps": 0.1,
+            "scale": 0.15,
+        }
+        return cls([*tensors, angles.cos(), angles.sin()], options if with_options else {})
+
+    def error(self, attend: Callable[..., Tensor]) -> float:
+        """Of the result and of both caches."""
+        exact, *caches = exact_attention(*self.tensors, **self.options, wide=torch.float64)
+        result = attend(*self.tensors, **self.options)
+        # The softmax's weights are rounded to the dtype, and q may round the other way.
+        noise = 2 * torch.finfo(result.dtype).eps * exact.square().mean(-1, keepdim=True).sqrt()
+        errors = [error(result, exact, noise), error(self.tensors[4], caches[1], 0.0)]
+        return max(*errors, error(self.tensors[3], caches[0], 2.0**-18))
+
+
+def error(result: Tensor, exact: Tensor, noise: float | Tensor) -> float:
     """The largest error as a share of what is allowed: one rounding to the result's type, and `noise`.
 
     So a result is right if this is at most 1. NaN counts as infinite.

@@ -1,0 +1,285 @@
+"""Attention for one new token of each sequence: q and k norm, RoPE, the cache append, and the softmax over the cache.
+
+Each warp takes its own slots of the cache and keeps its own softmax, so the loop has no barrier. Keys and values go
+from memory straight into the matrix instruction's registers, and the query heads of a group are its columns.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.amd import AMDMFMALayout
+from triton.experimental.gluon.language.amd.cdna3 import buffer_load
+
+from . import abi
+from .hopper import keep_rolled, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
+from .mma import axis, halve, mma, operand
+from .targets import Target
+
+LOWEST = gl.constexpr(-1e30)  # in place of minus infinity, which would give NaN where nothing is visible yet
+
+
+@gluon.constexpr_function
+def _scores_layout(target: Target, warps: int) -> AMDMFMALayout | gl.NVMMADistributedLayout:
+    if target.backend == "cuda":
+        return gl.NVMMADistributedLayout([2, 0], [warps, 1, 1], [1, 16, 8])
+    return AMDMFMALayout(target.mfma_version, [16, 16, 16], False, [warps, 1, 1])
+
+
+@gluon.constexpr_function
+def _values_layout(target: Target, warps: int, slots: int, words: int) -> gl.DistributedLinearLayout:
+    """(warps, slots, words): 16 bytes of a value to a load, with the slots where a left operand has its depth."""
+
+    def steps(dimension: int, first: int, end: int) -> list[list[int]]:
+        return [[(1 << i) * (d == dimension) for d in range(3)] for i in range(16) if first <= 1 << i < end]
+
+    if target.backend == "cuda":
+        lanes = steps(1, 2, 8) + steps(2, 4, 32)
+        registers = steps(2, 1, 4) + steps(1, 1, 2) + steps(1, 8, slots) + steps(2, 32, words)
+    else:
+        lanes = steps(2, 4, 64) + steps(1, 4, 16)
+        registers = steps(2, 1, 4) + steps(1, 1, 4) + steps(1, 16, slots)
+    return gl.DistributedLinearLayout(registers, lanes, steps(0, 1, warps), [], [warps, slots, words])
+
+
+@gluon.jit
+def _slots(SLOTS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
+    return axis(gl.num_warps(), 0, LAYOUT) * SLOTS + axis(SLOTS, 1, LAYOUT)
+
+
+@gluon.jit
+def _load_step(
+    cache: gl.tensor,
+    stride: gl.tensor,
+    count: gl.tensor,
+    head_dim: gl.tensor,
+    SLOTS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    LAYOUT: gl.constexpr,
+    T: gl.constexpr,
+) -> gl.tensor:
+    """The block's slots from `cache` on, as words; zeros past the first `count`, and past the head's width."""
+    slot, word = _slots(SLOTS, LAYOUT), axis(WIDTH // 2, 2, LAYOUT)
+    words, row = cache.to(gl.pointer_type(gl.uint32)), slot * (stride >> 1)
+    inside = (slot < count) & (word < head_dim >> 1)
+    if T.backend == "hip":
+        return buffer_load(words, row + word, inside)  # masked without a branch
+    else:
+        return gl.load(words + row + word, inside, 0)
+
+
+@gluon.jit
+def _load_head(x: gl.tensor, gain: gl.tensor, column: gl.tensor, partner: gl.tensor, inside: gl.tensor) -> gl.tuple:
+    """Each element, the one that RoPE pairs it with, and the norm's weights for both, which are 1 without a norm."""
+    gains = gain.to(x.dtype.scalar) + gl.zeros_like(inside).to(gl.int32)
+    normed = inside & (gain.to(gl.int64) != 0)
+    return (
+        gl.load(x + column, inside, 0.0),
+        gl.load(x + partner, inside, 0.0),
+        gl.load(gains + column, normed, 1.0),
+        gl.load(gains + partner, normed, 1.0),
+    )
+
+
+@gluon.jit
+def _rotate(
+    head: gl.tuple, gain: gl.tensor, cos: gl.tensor, sin: gl.tensor, head_dim: gl.tensor, eps: gl.tensor
+) -> gl.tensor:
+    own, other = head[0].to(gl.float32), head[1].to(gl.float32)
+    factor = gl.where(gain.to(gl.int64) != 0, gl.rsqrt(gl.sum(own * own, 1) / head_dim + eps), 1.0)[:, None]
+    return ((own * head[2].to(gl.float32) * cos + other * head[3].to(gl.float32) * sin) * factor).to(head[0].dtype)
+
+
+@gluon.jit
+def decode_attention(
+    q: abi.Pointer16,
+    k: abi.Pointer16,
+    v: abi.Pointer16,
+    key_cache: abi.Pointer16,
+    value_cache: abi.Pointer16,
+    cos: abi.Pointer16,
+    sin: abi.Pointer16,
+    position: abi.Pointer,
+    mask: abi.Pointer,
+    q_gain: abi.Pointer16,
+    k_gain: abi.Pointer16,
+    out: abi.Pointer16,
+    q_stride: abi.Long8x,
+    k_stride: abi.Long8x,
+    v_stride: abi.Long8x,
+    cos_stride: abi.Long8x,
+    sin_stride: abi.Long8x,
+    position_stride: abi.Long,
+    mask_stride: abi.Long,
+    batch_stride: abi.Long8x,
+    head_stride: abi.Long8x,
+    slot_stride: abi.Int8x,
+    heads: abi.Int,
+    group: abi.Int,
+    head_dim: abi.Int16x,
+    half: abi.Int8x,
+    capacity: abi.Int,
+    window: abi.Int,
+    split_slots: abi.Int,
+    prefetch: abi.Int,
+    eps: abi.Float,
+    scale: abi.Float,
+    T: gl.constexpr,
+    DTYPE: gl.constexpr,
+    HEADS: gl.constexpr,
+    WIDTH: gl.constexpr,
+    SLOTS: gl.constexpr,
+) -> None:
+    """The grid is (splits, cache heads x tiles of HEADS query heads, sequences). A warp takes SLOTS slots a step.
+
+    The new key and value go to slot `position`, the last if that is null. No block reads that slot: the first split
+    adds the new token from its registers. With several splits `out` is fp32, and holds the results (sequences, heads,
+    splits, head_dim), then the log2 of their weights. `scale` includes log2(e). RoPE turns the first 2 * `half`
+    elements. A position outside the cache writes nothing there, and gives NaN.
+    """
+    release_next_kernel(T)
+    WARPS: gl.constexpr = gl.num_warps()
+    STEP: gl.constexpr = WARPS * SLOTS
+    SCORES: gl.constexpr = _scores_layout(T, WARPS)
+    KEYS: gl.constexpr = gl.DotOperandLayout(0, SCORES, 4)
+    VALUES: gl.constexpr = _values_layout(T, WARPS, SLOTS, WIDTH // 2)
+    LANES: gl.constexpr = T.warp_size * WARPS // HEADS
+    SUM: gl.constexpr = gl.BlockedLayout(
+        [WARPS, 1, WIDTH // LANES], [1, HEADS // WARPS, LANES], [1, WARPS, 1], [2, 1, 0]
+    )
+    ROWS: gl.constexpr = gl.SliceLayout(0, SUM)
+    split, splits, sequence = gl.program_id(0), gl.num_programs(0), gl.program_id(2)
+    tiles = gl.cdiv(group, HEADS)
+    cache_head = gl.program_id(1) // tiles
+    in_group = gl.program_id(1) % tiles * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, ROWS))
+    head = cache_head * group + in_group
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, ROWS))[None, :]
+    partner = column + gl.where(column < half, half, gl.where(column < 2 * half, -half, 0))
+    inside = (in_group < group)[:, None] & (column < head_dim)
+    POINTER: gl.constexpr = gl.pointer_type(DTYPE)
+    key_cache = key_cache.to(POINTER) + sequence * batch_stride + cache_head * head_stride
+    value_cache = value_cache.to(POINTER) + sequence * batch_stride + cache_head * head_stride
+    begin = split * split_slots
+    if T.pdl:
+        size = 2 * head_dim * gl.minimum(prefetch, capacity - begin)
+        prefetch_rows(key_cache + begin.to(gl.int64) * slot_stride, head_stride, 1, size, T)
+        prefetch_rows(value_cache + begin.to(gl.int64) * slot_stride, head_stride, 1, size, T)
+        prefetch_rows(q_gain, head_stride, 1, 2 * head_dim * (q_gain.to(gl.int64) != 0), T)
+        prefetch_rows(k_gain, head_stride, 1, 2 * head_dim * (k_gain.to(gl.int64) != 0), T)
+    wait_for_earlier_kernels(T)
+
+    position = position.to(gl.pointer_type(gl.int64))
+    newest = gl.load(position + sequence * position_stride, position.to(gl.int64) != 0, capacity - 1)
+    q = q.to(POINTER) + sequence * q_stride + head[:, None] * head_dim
+    raw_q = _load_head(q, q_gain, column, partner, inside)
+    own_column = cache_head * head_dim + gl.zeros_like(head)[:, None]
+    raw_k = _load_head(k.to(POINTER) + sequence * k_stride + own_column, k_gain, column, partner, inside)
+    new_value = gl.load(v.to(POINTER) + sequence * v_stride + own_column + column, inside, 0.0)
+    cos = gl.load(cos.to(POINTER) + sequence * cos_stride + column, column < 2 * half, 1.0)
+    sin = gl.load(sin.to(POINTER) + sequence * sin_stride + column, column < 2 * half, 0.0)
+
+    fits = (newest >= 0) & (newest < capacity)
+    newest = gl.where(fits, newest, 0).to(gl.int32)
+    end = gl.minimum(begin + split_slots, newest)
+    begin = gl.maximum(begin, newest - window + 1)
+    at = begin.to(gl.int64) * slot_stride
+    slot = _slots(SLOTS, SCORES)
+    masked = mask.to(gl.int64) != 0
+    mask += sequence * mask_stride + slot
+    keys = _load_step(key_cache + at, slot_stride, end - begin, head_dim, SLOTS, WIDTH, KEYS, T)
+    shown = gl.load(mask + begin, (slot < end - begin) & masked, 1)
+    values = _load_step(value_cache + at, slot_stride, end - begin, head_dim, SLOTS, WIDTH, VALUES, T)
+
+    cos, sin = cos.to(gl.float32), sin.to(gl.float32) * gl.where(column < half, -1.0, 1.0)
+    query, new_key = _rotate(raw_q, q_gain, cos, sin, head_dim, eps), _rotate(raw_k, k_gain, cos, sin, head_dim, eps)
+    new_score = gl.where(split == 0, gl.sum(query.to(gl.float32) * new_key.to(gl.float32), 1) * scale, LOWEST)
+    appended = newest.to(gl.int64) * slot_stride + column + gl.zeros_like(head)[:, None]
+    appends = inside & (in_group == 0)[:, None] & (split == 0) & fits
+    gl.store(key_cache + appended, new_key, appends)
+    gl.store(value_cache + appended, new_value, appends)
+    QUERY: gl.constexpr = gl.SliceLayout(0, gl.DotOperandLayout(1, SCORES, 8))
+    queries = gl.convert_layout(query.permute(1, 0), QUERY)[None, :, :].broadcast_to(WARPS, WIDTH, HEADS)
+
+    # A thread loads 8 neighbours of a value, and the instruction wants neighbours in neighbouring lanes. So its rows
+    # are the value's elements in another order, which is undone at the end.
+    ACROSS: gl.constexpr = T.warp_size // 4
+    RUNS: gl.constexpr = WIDTH // (8 * ACROSS)
+    DEPTH: gl.constexpr = T.warp_size // 16
+    top = gl.full([WARPS, HEADS], LOWEST, gl.float32, gl.SliceLayout(1, SCORES))
+    totals = gl.zeros([WARPS, SLOTS, HEADS], gl.float32, SCORES)
+    acc = gl.zeros([WARPS, WIDTH, HEADS], gl.float32, SCORES)
+    for first in range(begin, end, STEP):
+        keep_rolled(T)
+        scores = mma(operand(keys, DTYPE, SCORES), queries, gl.zeros_like(totals), T)
+        scores = gl.where((slot < end - first) & (shown != 0), scores * scale, float("-inf"))
+        at += STEP * slot_stride
+        left = end - first - STEP
+        keys = _load_step(key_cache + at, slot_stride, left, head_dim, SLOTS, WIDTH, KEYS, T)
+        shown = gl.load(mask + first + STEP, (slot < left) & masked, 1)
+        new_top = gl.maximum(top, gl.max(scores, 1))
+        decay, weights = gl.exp2(top - new_top)[:, None, :], gl.exp2(scores - new_top[:, None, :]).to(DTYPE)
+        top, totals = new_top, totals * decay + weights.to(gl.float32)
+        rows = halve(values, gl.uint16, 0).reshape(WARPS, SLOTS, RUNS, ACROSS, 8).permute(0, 2, 4, 3, 1)
+        rows = gl.convert_layout(rows.reshape(WARPS, WIDTH, SLOTS), gl.DotOperandLayout(0, SCORES, DEPTH), True)
+        weights = gl.convert_layout(weights, gl.DotOperandLayout(1, SCORES, DEPTH))
+        acc = mma(rows.to(DTYPE, bitcast=True), weights, acc * decay, T)
+        values = _load_step(value_cache + at, slot_stride, left, head_dim, SLOTS, WIDTH, VALUES, T)
+
+    tops, sums = gl.split(gl.convert_layout(gl.join(top, gl.sum(totals, 1)), _pairs_layout(SUM)))
+    tops, sums = (
+        gl.convert_layout(tops, gl.SliceLayout(2, SUM), True),
+        gl.convert_layout(sums, gl.SliceLayout(2, SUM), True),
+    )
+    acc = acc.reshape(WARPS, RUNS, 8, ACROSS, HEADS).permute(0, 4, 1, 3, 2).reshape(WARPS, HEADS, WIDTH)
+    acc = gl.convert_layout(acc, SUM)
+    OF_WARPS: gl.constexpr = gl.SliceLayout(0, gl.SliceLayout(2, SUM))
+    peak = gl.maximum(gl.max(tops, 0), gl.convert_layout(new_score, OF_WARPS, True))
+    shares = gl.exp2(tops - peak[None, :])
+    total = gl.convert_layout(gl.sum(sums * shares, 0), new_score.type.layout, True)
+    peak = gl.convert_layout(peak, new_score.type.layout, True)
+    new_share = gl.where(split == 0, gl.exp2(new_score - peak), 0.0)
+    total += new_share
+    factor = gl.where(fits, gl.where(total == 0, 0.0, 1.0 / total), float("nan"))
+    result = (gl.sum(acc * shares[:, :, None], 0) + new_share[:, None] * new_value.to(gl.float32)) * factor[:, None]
+    index = (sequence * heads + head) * splits + split
+    if splits == 1:
+        gl.store(out.to(POINTER) + index[:, None] * head_dim + column, result.to(DTYPE), inside)
+    else:
+        partials = out.to(gl.pointer_type(gl.float32))
+        gl.store(partials + index[:, None] * head_dim + column, result, inside)
+        logs = partials + gl.num_programs(2) * heads * splits * head_dim
+        gl.store(logs + index, peak + gl.log2(total), in_group < group)
+
+
+@gluon.constexpr_function
+def _pairs_layout(layout: gl.BlockedLayout) -> gl.BlockedLayout:
+    """`layout` with only a pair along its last axis, which every thread along that axis holds."""
+    return gl.BlockedLayout(
+        [*layout.size_per_thread[:2], 2], layout.threads_per_warp, layout.warps_per_cta, layout.order
+    )
+
+
+@gluon.jit
+def merge_attention(
+    partials: abi.Pointer16,
+    out: abi.Pointer16,
+    splits: abi.Int,
+    head_dim: abi.Int16x,
+    T: gl.constexpr,
+    DTYPE: gl.constexpr,
+    SPLITS: gl.constexpr,
+    WIDTH: gl.constexpr,
+) -> None:
+    """The weighted mean of `decode_attention`'s splits, with a block for each sequence and head."""
+    release_next_kernel(T)
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 4], [T.warp_size // 8, 8], [1, gl.num_warps()], [1, 0])
+    split = gl.arange(0, SPLITS, gl.SliceLayout(1, LAYOUT))[:, None]
+    column = gl.arange(0, WIDTH, gl.SliceLayout(0, LAYOUT))
+    index = gl.program_id(0) * splits + split
+    partials = partials.to(gl.pointer_type(gl.float32))
+    wait_for_earlier_kernels(T)
+    logs = gl.load(partials + gl.num_programs(0) * splits * head_dim + index, split < splits, float("-inf"))
+    results = gl.load(
+        partials + index * head_dim + column[None, :], (split < splits) & (column < head_dim)[None, :], 0.0
+    )
+    weights = gl.exp2(logs - gl.max(logs, 0)[None, :])
+    mean = gl.sum(results * weights, 0) / gl.sum(weights, 0)
+    gl.store(out.to(gl.pointer_type(DTYPE)) + gl.program_id(0) * head_dim + column, mean.to(DTYPE), column < head_dim)

@@ -1,0 +1,130 @@
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
+
+import skinny_kernels as sk
+from skinny_kernels.tools.samples import Attention
+
+from ..support import bits, laid_out, layouts, paths
+
+NAMES = ("q", "k", "v", "key_cache", "value_cache", "cos", "sin")
+
+
+def make(device, slots=40, options=True, dtype="bf16"):
+    return Attention.make(device, dtype, (2, 3, 2, slots, 64, 48), options)
+
+
+@given(
+    st.sampled_from(["bf16", "fp16"]),
+    st.integers(1, 3),
+    st.sampled_from([1, 3, 8, 17]),
+    st.integers(1, 2),
+    st.sampled_from([1, 2, 17, 128, 129, 385, 1100]),
+    st.sampled_from([(16, 16), (64, 64), (96, 96), (128, 96), (128, 128)]),
+    st.sets(st.sampled_from(["position", "mask", "window", "q_norm", "k_norm", "scale"])),
+    layouts,
+    st.booleans(),
+)
+def test_against_fp64(device, guarded, dtype, batch, group, groups, slots, widths, options, layout, slots_first):
+    case = Attention.make(device, dtype, (batch, group, groups, slots, *widths), True)
+    case.options = {name: case.options[name] for name in options}
+    for i in (0, 1, 2, 5, 6):
+        case.tensors[i] = laid_out(case.tensors[i], layout)
+    for i in (3, 4):
+        cache = case.tensors[i]
+        case.tensors[i] = laid_out(cache.transpose(1, 2), "padded").transpose(1, 2) if slots_first else cache
+    assert case.error(sk.decode_attention) <= 1
+
+
+def test_the_meaning_is_transformers(device):
+    case = make(device)
+    (q, k, v, keys, values, cos, sin), o = [t.double() for t in case.tensors], case.options
+    result = sk.decode_attention(*case.tensors, **o)
+    q, k = (torch.nn.functional.rms_norm(t, (64,), o[n].double(), o["eps"]) for t, n in ((q, "q_norm"), (k, "k_norm")))
+    q, k = apply_rotary_pos_emb(q[:, :, None], k[:, :, None], cos[:, None], sin[:, None])
+    for b, position in enumerate(o["position"].tolist()):
+        earlier = [s for s in range(position) if o["mask"][b, s] and position - s < o["window"]]
+        seen = torch.cat((keys[b, :, earlier], k[b]), 1), torch.cat((values[b, :, earlier], v[b, :, None]), 1)
+        exact = torch.nn.functional.scaled_dot_product_attention(q[b], *seen, scale=o["scale"], enable_gqa=True)[:, 0]
+        assert (result[b] - exact).norm() < 0.01 * exact.norm()
+        assert (case.tensors[3][b, :, position] - k[b, :, 0]).norm() < 0.005 * k[b].norm()
+
+
+@pytest.mark.parametrize("slots", [40, 900])
+def test_later_slots_are_not_read(device, slots):
+    clean, dirty = make(device, slots), make(device, slots)
+    for cache in dirty.tensors[3:5]:
+        cache[1, :, dirty.options["position"][1] :] = torch.nan
+    assert torch.equal(*(sk.decode_attention(*case.tensors, **case.options) for case in (clean, dirty)))
+
+
+@pytest.mark.parametrize("slots", [40, 900])
+@pytest.mark.parametrize("outside", [-1, 900, 2**32])
+def test_a_position_outside_the_cache(device, slots, outside):
+    case = make(device, slots)
+    before = [cache.clone() for cache in case.tensors[3:5]]
+    case.options["position"][1] = outside
+    result = sk.decode_attention(*case.tensors, **case.options)
+    assert result[0].isfinite().all() and result[1].isnan().all()
+    assert all(torch.equal(cache[1], old[1]) for cache, old in zip(case.tensors[3:5], before, strict=True))
+
+
+def test_the_workspace_is_held_to_the_cap(gpu, guarded, monkeypatch):
+    monkeypatch.setenv("SKINNY_KERNELS_WORKSPACE_MIB", "0")
+    assert make(gpu, 900).error(sk.decode_attention) <= 1 and guarded == [2 * 6 * 64 * 2]
+
+
+def test_other_widths_fall_back(gpu, may_fall_back):
+    with sk.record_paths() as routes:
+        assert Attention.make(gpu, "bf16", (1, 2, 1, 9, 256, 10), True).error(sk.decode_attention) <= 1
+    assert paths(routes) == {"fallback"}
+
+
+def test_no_sequences(device):
+    assert sk.decode_attention(*(t[:0] for t in make(device).tensors)).shape == (0, 6, 64)
+
+
+@pytest.mark.slow
+def test_compiled_equals_eager(gpu):
+    torch.compiler.reset()
+    compiled = torch.compile(
+        sk.decode_attention, fullgraph=True, backend="inductor" if gpu.type == "cuda" else "aot_eager"
+    )
+    for slots in (40, 500):
+        a, b = make(gpu, slots), make(gpu, slots)
+        assert torch.equal(bits(compiled(*a.tensors, **a.options)), bits(sk.decode_attention(*b.tensors, **b.options)))
+        assert all(map(torch.equal, a.tensors, b.tensors))
+
+
+def test_gradients(gpu, may_fall_back):
+    case = make(gpu)
+    for tensor in case.tensors[:3]:
+        tensor.requires_grad_()
+    sk.decode_attention(*case.tensors, **case.options).sum().backward()
+    assert all(tensor.grad.any() for tensor in case.tensors[:3])
+
+
+@pytest.mark.parametrize(
+    ("name", "spoil"),
+    [
+        ("q", lambda t: t[0]),
+        ("k", lambda t: t[:, :1]),
+        ("v", lambda t: t.float()),
+        ("key_cache", lambda t: t[:, :, :0]),
+        ("value_cache", lambda t: t[:, :, :1].expand(t.shape)),
+        ("cos", lambda t: t[:, :7]),
+        ("sin", lambda t: t[:1]),
+        ("position", lambda t: t.int()),
+        ("mask", lambda t: t[:, 1:]),
+        ("window", lambda t: 0),
+        ("k_norm", lambda t: t[:8]),
+    ],
+)
+def test_errors_name_the_argument(gpu, name, spoil):
+    case = make(gpu)
+    arguments = dict(zip(NAMES, case.tensors, strict=True)) | case.options
+    with pytest.raises((TypeError, ValueError), match=f"^{name} "):
+        sk.decode_attention(**arguments | {name: spoil(arguments[name])})
+    assert all(map(torch.equal, case.tensors, make(gpu).tensors))

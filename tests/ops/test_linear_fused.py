@@ -1,0 +1,181 @@
+"""`linear` with several weights, a norm, SwiGLU or a residual."""
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+import skinny_kernels as sk
+from skinny_kernels.runtime import devices
+from skinny_kernels.runtime.plans import force
+
+from ..support import assert_rounded, bits, halves, laid_out, layouts, leading, randn
+from .test_linear import scaled
+
+row_counts = leading | st.sampled_from([(8,), (16,), (17,)])
+depths = st.sampled_from([16, 72, 576, 1040, 4496])
+
+
+def norm(x, gain, eps=1e-6):
+    return torch.nn.functional.rms_norm(x.double(), gain.shape, gain.double(), eps)
+
+
+def assert_close(result, exact, typical):
+    """Within a few roundings of the terms that were summed, at worst, and about one on average."""
+    error = (result.double() - exact).abs() / (torch.finfo(result.dtype).eps * (typical + exact.abs()) + 1e-7)
+    assert result.shape == exact.shape and error.max() <= 2
+    assert error.numel() < 200 or error.square().mean().sqrt() <= 0.4
+
+
+def check_fused(device, rows, sizes, k, dtype, kind, layout, normed, biased, swiglu):
+    x = laid_out(randn(*rows, k, dtype=dtype, device=device), layout)
+    gain = laid_out(randn(k, dtype=dtype, device=device), layout) if normed else None
+    weights = [laid_out(randn(n, k, dtype="fp8" if kind else dtype, device=device), "padded") for n in sizes]
+    if not kind:
+        weights = [weight.mul_(k**-0.5) for weight in weights]
+    scales, real = zip(*(scaled(w, kind, block_rows=128) if kind else (None, w.double()) for w in weights), strict=True)
+    biases = [randn(n, dtype=dtype, device=device) for n in sizes] if biased else None
+    h = x.double() if gain is None else norm(x, gain)
+    exact = h @ torch.cat(real).t() + (torch.cat(biases) if biased else 0)
+    typical = (h.square() @ torch.cat(real).square().t()).sqrt()
+    result = sk.linear(x, weights, biases, weight_scale=scales, norm_weight=gain, swiglu=swiglu)
+    if swiglu:
+        (gate, up), (gate_typical, up_typical) = exact.chunk(2, -1), typical.chunk(2, -1)
+        exact = torch.nn.functional.silu(gate) * up
+        typical = (gate_typical + gate.abs()) * (up_typical + up.abs())
+    else:
+        assert [part.shape[-1] for part in result] == sizes and all(part.is_contiguous() for part in result)
+    assert_close(result if swiglu else torch.cat(result, -1), exact, typical)
+
+
+@st.composite
+def forms(draw):
+    """The weights' row counts, and whether SwiGLU follows."""
+    n = st.sampled_from([1, 7, 16, 40, 136])
+    if draw(st.booleans()):
+        return draw(st.lists(n, min_size=1, max_size=3)), False
+    return draw(n.flatmap(lambda n: st.sampled_from([[n, n], [2 * n]]))), True
+
+
+@given(row_counts, forms(), depths, halves, layouts, st.sampled_from([True, True, False]), st.booleans())
+def test_16_bit(device, guarded, rows, form, k, dtype, layout, normed, biased):
+    check_fused(device, rows, form[0], k, dtype, None, layout, normed, biased, form[1])
+
+
+@given(
+    row_counts,
+    forms(),
+    st.sampled_from([16, 576, 2064]),
+    halves,
+    st.sampled_from(["tensor", "row", "blocks"]),
+    st.booleans(),
+)
+def test_fp8_weights(device, fp8, guarded, rows, form, k, dtype, kind, biased):
+    check_fused(device, rows, form[0], k, dtype, kind, "dense", True, biased, form[1])
+
+
+@pytest.mark.parametrize(("dtype", "launches"), [(torch.bfloat16, 1), (torch.float16, 2)])
+@pytest.mark.parametrize(("sizes", "swiglu"), [([64, 16, 16], False), ([48, 48], True), ([96], True)])
+def test_launches(gpu, dtype, launches, sizes, swiglu):
+    with sk.record_paths() as routes:
+        check_fused(gpu, (8,), sizes, 256, dtype, None, "dense", True, True, swiglu)
+    assert routes.total() == launches and any("gemm_fused" in route.detail for route in routes)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("swiglu", [False, True])
+def test_large_values_stay_finite(device, dtype, swiglu):
+    x, gain = torch.full((2, 256), 30000, dtype=dtype, device=device), torch.full((256,), 4, dtype=dtype, device=device)
+    weight = torch.full((32, 256), 2**-8, dtype=dtype, device=device)
+    result = sk.linear(x, (weight, weight), norm_weight=gain, swiglu=swiglu)
+    expected = 16 * torch.tensor(4.0).sigmoid() if swiglu else 4
+    assert torch.allclose((result if swiglu else result[1]).float(), torch.tensor(float(expected)), rtol=0.01)
+
+
+def test_rows_do_not_affect_each_other(gpu):
+    x, gain, weight = (randn(*shape, device=gpu) for shape in ((4, 512), (512,), (32, 512)))
+    before = sk.linear(x, weight, norm_weight=gain, swiglu=True)
+    x[1], x[2] = torch.nan, 0
+    after = sk.linear(x, weight, norm_weight=gain, swiglu=True)
+    assert torch.equal(after[::3], before[::3]) and after[1].isnan().all() and not after[2].any()
+
+
+@given(
+    row_counts | st.just((70,)),
+    st.sampled_from([7, 40, 136]),
+    depths,
+    halves,
+    layouts,
+    st.booleans(),
+    st.sampled_from([None, 3]),
+)
+def test_residual(device, guarded, rows, n, k, dtype, layout, biased, split_k):
+    x, weight = randn(*rows, k, dtype=dtype, device=device), randn(n, k, dtype=dtype, device=device) / 16
+    bias = randn(n, dtype=dtype, device=device) if biased else None
+    residual = laid_out(randn(*rows, n, dtype=dtype, device=device), layout)
+    product = x.double() @ weight.double().t() + (bias if biased else 0)
+    exact, version = residual + product, residual._version
+    assert sk.linear(x, weight, bias, residual=residual, split_k=split_k) is residual and residual._version > version
+    rounds_twice = rows == (70,) or devices.gpu_of(device) is None
+    assert_rounded(residual, exact, 2**-14 * k**0.5 / 16 + rounds_twice * 2**-7 * (product.abs() + 1))
+
+
+def test_the_residual_may_be_x(gpu):
+    hidden, weight = randn(1, 1024, device=gpu), randn(1024, 1024, device=gpu) / 32
+    expected = sk.linear(hidden, weight, residual=hidden.clone())
+    assert torch.equal(sk.linear(hidden, weight, residual=hidden), expected)
+
+
+def block(x, gain, gate, up, down):
+    hidden = x.clone()
+    sk.linear(sk.linear(hidden, (gate, up), norm_weight=gain, swiglu=True), down, residual=hidden)
+    return torch.cat(sk.linear(hidden, (gate, up), norm_weight=gain), -1)
+
+
+def block_inputs(rows, device):
+    return [randn(*shape, device=device) / 4 for shape in ((*rows, 64), (64,), (96, 64), (96, 64), (64, 96))]
+
+
+@pytest.mark.slow
+def test_compiled_equals_eager(gpu):
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="inductor" if gpu.type == "cuda" else "aot_eager")
+    for rows in ((1, 1), (2, 3)):
+        args = block_inputs(rows, gpu)
+        assert torch.equal(bits(compiled(*args)), bits(block(*args)))
+
+
+def test_gradients(gpu, may_fall_back):
+    args = [t.requires_grad_() for t in block_inputs((3,), gpu)]
+    x, gain, gate, up, down = wide = [t.detach().double().requires_grad_() for t in args]
+    hidden = x + (torch.nn.functional.silu(norm(x, gain) @ gate.t()) * (norm(x, gain) @ up.t())) @ down.t()
+    (norm(hidden, gain) @ torch.cat((gate, up)).t()).square().sum().backward()
+    with force(vendor=False):
+        block(*args).square().sum().backward()
+    assert all((a.grad - b.grad).norm() < 0.03 * b.grad.norm() for a, b in zip(args, wide, strict=True))
+
+
+def test_no_rows(device):
+    assert block(*block_inputs((0,), device)).shape == (0, 192)
+
+
+@pytest.mark.parametrize(
+    ("message", "make"),
+    [
+        ("one, two or three", lambda w: {"weight": [w] * 4}),
+        ("bias must be None or a tuple of 2", lambda w: {"weight": (w, w), "bias": w[:, 0]}),
+        ("swiglu needs", lambda w: {"weight": (w, w[:4]), "swiglu": True}),
+        ("swiglu needs", lambda w: {"weight": w[:3], "swiglu": True}),
+        ("norm_weight has shape", lambda w: {"weight": w, "norm_weight": w[:, 0]}),
+        ("eps is", lambda w: {"weight": w, "norm_weight": w[0], "eps": -1.0}),
+        ("residual has shape", lambda w: {"weight": w, "residual": w}),
+        ("residual is written in place", lambda w: {"weight": w, "residual": w[0, :8].expand(2, 8)}),
+        ("residual goes with one weight", lambda w: {"weight": (w, w), "residual": w[:2, :8]}),
+    ],
+)
+def test_errors(gpu, message, make):
+    weight = randn(8, 32, device=gpu)
+    before = weight.clone()
+    with pytest.raises(ValueError, match=message):
+        sk.linear(randn(2, 32, device=gpu), **make(weight))
+    assert torch.equal(weight, before)

@@ -1,0 +1,66 @@
+"""Turns each step's logits into tokens, by the rules of transformers' greedy and sampling loop."""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import graphs
+
+
+class Chooser:
+    """`add` only queues work on the device. `finished` waits for it, if a streamer or a stopping rule has to know."""
+
+    def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
+        from transformers import MaxLengthCriteria
+
+        self.sequences, self.processors, self.config, self.streamer = input_ids, processors, config, streamer
+        self.most = min((rule.max_length for rule in criteria if type(rule) is MaxLengthCriteria), default=sys.maxsize)
+        self.rules = [rule for rule in criteria if type(rule) is not MaxLengthCriteria]
+        pads = len(input_ids) > 1 and any(hasattr(rule, "eos_token_id") for rule in criteria)
+        self.pad = config._pad_token_tensor.to(input_ids.device) if pads else None
+        self.scores: Any = () if config.return_dict_in_generate and config.output_scores else None
+        self.logits: Any = () if config.return_dict_in_generate and config.output_logits else None
+        self.stopped = torch.zeros(len(input_ids), dtype=torch.bool, device=input_ids.device)
+        self._all_stopped = False
+        self._on_its_way: tuple[Any, ...] = ()
+
+    @property
+    def steps_left(self) -> int:
+        return 0 if self._all_stopped else max(0, self.most - self.sequences.shape[1])
+
+    def add(self, logits: Tensor) -> None:
+        logits = logits.to(torch.float32, copy=True)
+        scores = self.processors(self.sequences, logits)
+        if self.scores is not None:
+            self.scores += (scores,)
+        if self.logits is not None:
+            self.logits += (logits,)
+        if self.config.do_sample:
+            with graphs.lock:
+                tokens = torch.multinomial(scores.softmax(-1), 1)[:, 0]
+        else:
+            tokens = scores.argmax(-1)
+        if self.pad is not None:
+            tokens = torch.where(self.stopped, self.pad, tokens)
+        self.sequences = torch.cat((self.sequences, tokens[:, None]), -1)
+        for rule in self.rules:
+            self.stopped |= rule(self.sequences, self.scores)
+        if self.rules or self.streamer is not None:
+            backend = torch.get_device_module(tokens.device)
+            copies = [
+                t.to("cpu", non_blocking=True) for t in (self.stopped, tokens)[: 1 if self.streamer is None else 2]
+            ]
+            arrived = backend.Event()
+            arrived.record(backend.current_stream(tokens.device))
+            self._on_its_way = arrived, *copies
+
+    def finished(self) -> bool:
+        if self._on_its_way:
+            (arrived, stopped, *tokens), self._on_its_way = self._on_its_way, ()
+            arrived.synchronize()
+            self._all_stopped = all(stopped.tolist())
+            if self.streamer is not None:
+                self.streamer.put(tokens[0].clone())  # out of pinned memory, since the streamer may keep it
+        return self.steps_left == 0

@@ -1,0 +1,174 @@
+"""One decoding step of a whole model, on the fused ops."""
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import layers
+from ..ops.attention import decode_attention, has_kernel
+from ..ops.linear import linear
+from ..runtime import devices
+from .matching import match, may_replace
+from .quantized import QuantizedLinear
+
+# Other families have the same attributes and other maths, so these are named.
+FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")
+_ATTENTIONS = ("eager", "sdpa", "flex_attention", "flash_attention_2", "flash_attention_3")
+_RECORDER = (
+    "transformers.utils.output_capturing"  # its hooks stay on for good, and are idle unless outputs are asked for
+)
+
+
+class UnfusableError(Exception):
+    """Says why the fused step would not compute what the model does now."""
+
+
+class Slots(NamedTuple):
+    """A layer's cache, as `decode_attention` takes it."""
+
+    keys: Tensor
+    values: Tensor
+    position: Tensor | None
+    mask: Tensor | None
+
+
+class Layer(NamedTuple):
+    qkv: Callable[..., Any]
+    attend: Callable[..., Tensor]
+    out: Callable[..., Tensor]
+    gate_up: Callable[..., Tensor]
+    down: Callable[..., Tensor]
+
+
+def family_of(cls: type) -> str | None:
+    family = cls.__name__.removesuffix("ForCausalLM")
+    return family if family in FAMILIES and cls.__module__ == _source(family) and family != cls.__name__ else None
+
+
+def _source(family: str) -> str:
+    return f"transformers.models.{family.lower()}.modeling_{family.lower()}"
+
+
+def require_unhooked(module: nn.Module) -> None:
+    if module._forward_pre_hooks or any(
+        getattr(hook, "__module__", None) != _RECORDER for hook in module._forward_hooks.values()
+    ):
+        raise UnfusableError(f"a {type(module).__name__} has hooks")
+    if not may_replace(module, module.__dict__.get("forward")):
+        raise UnfusableError(f"a device_map, tensor parallelism or other code has wrapped a {type(module).__name__}")
+
+
+class Decoder:
+    """The model as it is now. It is read anew for each call, since hooks, adapters and weights come and go."""
+
+    def __init__(self, model: Any) -> None:
+        self.family, self.config, base = family_of(type(model)) or "", model.config, model.model
+        self._require(base, "Model")
+        self.embedding, self.rotary = base.embed_tokens, base.rotary_emb
+        self._require(self.rotary, "RotaryEmbedding")
+        require_unhooked(self.embedding)
+        if type(self.embedding) is not nn.Embedding or self.embedding.max_norm is not None:
+            raise UnfusableError("its embedding is not a plain one")
+        self.dtype, self.device = self.embedding.weight.dtype, self.embedding.weight.device
+        self.head_dim, self.cache_heads = base.layers[0].self_attn.head_dim, self.config.num_key_value_heads
+        require_kernels(self.device, self.dtype, self.head_dim, 2 * len(self.rotary.inv_freq))
+        if self.config._attn_implementation not in _ATTENTIONS:
+            raise UnfusableError(f"its attention is {self.config._attn_implementation}")
+        if model.training:
+            raise UnfusableError("it is in training mode; call eval()")
+        if nn.modules.module._global_forward_hooks or nn.modules.module._global_forward_pre_hooks:
+            raise UnfusableError("there are global forward hooks")
+        if torch._C._is_any_autocast_enabled():
+            raise UnfusableError("autocast is on")
+        self.layers = [self._layer(layer) for layer in list(base.layers)[: self.config.num_hidden_layers]]
+        self.head = self._projection([model.lm_head], base.norm)
+
+    def step(self, tokens: Tensor, cos: Tensor, sin: Tensor, cache: Callable[[int, Tensor, Tensor], Slots]) -> Tensor:
+        """Logits (B, vocabulary) for tokens (B,). `cache` takes a layer's index and its new k and v, before RoPE."""
+        hidden = nn.functional.embedding(tokens, self.embedding.weight)
+        heads = len(tokens), -1, self.head_dim
+        for index, layer in enumerate(self.layers):
+            qkv = layer.qkv(hidden)
+            if isinstance(qkv, tuple):
+                q, k, v = (part.view(heads) for part in qkv)
+            else:
+                q, k, v = qkv.view(heads).tensor_split((-2 * self.cache_heads, -self.cache_heads), 1)
+            keys, values, position, mask = cache(index, k, v)
+            mixed = layer.attend(q, k, v, keys, values, cos, sin, position=position, mask=mask)
+            layer.out(mixed.flatten(1), residual=hidden)
+            layer.down(layer.gate_up(hidden, swiglu=True), residual=hidden)
+        return self.head(hidden)
+
+    def _require(self, module: nn.Module, name: str) -> None:
+        forward = type(module).forward
+        if (forward.__module__, forward.__qualname__) != (_source(self.family), f"{self.family}{name}.forward"):
+            raise UnfusableError(f"its {name} is not transformers' own")
+        require_unhooked(module)
+
+    def _layer(self, layer: Any) -> Layer:
+        self._require(layer, "DecoderLayer")
+        attention, mlp = layer.self_attn, layer.mlp
+        self._require(attention, "Attention")
+        self._require_match(mlp, "PackedSwiGLUMLP" if self.family == "Phi3" else "SwiGLUMLP")
+        if self.family == "Phi3":
+            qkv, gate_up = [attention.qkv_proj], [mlp.gate_up_proj]
+            idle: Iterable[nn.Module] = mlp.activation_fn, layer.resid_attn_dropout, layer.resid_mlp_dropout
+        else:
+            qkv, gate_up = [attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]
+            idle = (mlp.act_fn,)
+        for module in idle:
+            require_unhooked(module)
+        options = {"scale": attention.scaling}
+        if self.family != "Llama":
+            options["window"] = (attention if self.family.startswith("Qwen") else self.config).sliding_window
+        if self.family == "Qwen3":
+            options |= {"q_norm": self._gain(attention.q_norm), "k_norm": self._gain(attention.k_norm)}
+            options["eps"] = attention.q_norm.variance_epsilon
+        return Layer(
+            self._projection(qkv, layer.input_layernorm),
+            partial(decode_attention, **options),
+            self._projection([attention.o_proj]),
+            self._projection(gate_up, layer.post_attention_layernorm),
+            self._projection([mlp.down_proj]),
+        )
+
+    def _require_match(self, module: nn.Module, layer: str) -> None:
+        if match(module)[0] != layer:
+            raise UnfusableError(f"a {type(module).__module__}.{type(module).__name__} is not a plain {layer}")
+        require_unhooked(module)
+
+    def _plain(self, weight: Tensor, dtype: torch.dtype) -> Tensor:
+        if type(weight) is not nn.Parameter or weight.dtype != dtype or weight.device != self.device:
+            raise UnfusableError("its weights are not all plain parameters of one dtype on one device")
+        return weight
+
+    def _gain(self, norm: Any) -> Tensor:
+        self._require_match(norm, "RMSNorm")
+        return self._plain(norm.weight, self.dtype)
+
+    def _operands(self, module: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        if type(module) is QuantizedLinear:
+            require_unhooked(module)
+            self._plain(module.weight, devices.fp8_dtype(self.device))
+            return module.operands()
+        self._require_match(module, "Linear")
+        return self._plain(module.weight, self.dtype), module.bias, None
+
+    def _projection(self, modules: list[nn.Module], norm: Any = None) -> Callable[..., Any]:
+        operands = [self._operands(module) for module in modules]
+        weight, bias, scale = operands[0] if len(modules) == 1 else zip(*operands, strict=True)
+        static = all(layers.is_static(module, given[0]) for module, given in zip(modules, operands, strict=True))
+        options: dict[str, Any] = {"weight": weight, "bias": bias, "weight_scale": scale}
+        if norm is not None:
+            options |= {"norm_weight": self._gain(norm), "eps": norm.variance_epsilon}
+            static = static and layers.is_static(norm, options["norm_weight"])
+        return partial(linear, static_weight=static, **options)
+
+
+def require_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, turned: int) -> None:
+    gpu = devices.gpu_of(device)
+    if gpu is None or not has_kernel(gpu, dtype, head_dim, turned):
+        raise UnfusableError(f"there is no attention kernel for {dtype} heads of width {head_dim} on {device}")

@@ -1,0 +1,259 @@
+"""The skinny GEMM of one weight, as ops that return its result or add it to a tensor."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..runtime.paths import recorders, take
+from ..runtime.plans import plans, remember, signature
+from . import layout
+from .checks import (
+    FLOATS,
+    FP8_LIMITS,
+    check_native_fp8,
+    check_rows,
+    check_scale,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
+from .dispatch import register
+from .linear_plan import MOST_ROWS, plan_linear
+
+
+def _result_dtype(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
+    if out_dtype is not None:
+        return out_dtype
+    if x.dtype not in FP8_LIMITS:
+        return x.dtype
+    return torch.float16 if bias is not None and bias.dtype == torch.float16 else torch.bfloat16
+
+
+def _check_operands(x_name: str, x: Tensor, name: str, weight: Tensor, split_k: int | None) -> None:
+    check_rows(x_name, x, fp8=True)
+    check_tensor(name, weight, x.device)
+    if weight.dtype in FP8_LIMITS:
+        check_native_fp8(name, weight)
+    elif weight.dtype != x.dtype:
+        mend = "quantise it with quantize_fp8" if x.dtype in FP8_LIMITS else f"convert it with .to({x.dtype})"
+        raise TypeError(f"{name} is {weight.dtype} but {x_name} is {x.dtype}; {mend}")
+    if weight.dim() != 2 or weight.shape[1] != x.shape[-1]:
+        raise ValueError(
+            f"{name} has shape {tuple(weight.shape)}, but it must be (N, {x.shape[-1]}), as in nn.Linear, "
+            f"to match the last dimension of {x_name}"
+        )
+    if split_k is not None and (not isinstance(split_k, (int, torch.SymInt)) or split_k < 1):
+        raise ValueError(f"split_k is {split_k!r}, but it must be a positive integer or None")
+
+
+def check_gemm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
+    static_weight: bool,
+    split_k: int | None,
+) -> None:
+    _check_operands("x", x, "weight", weight, split_k)
+    for name, tensor, scale in (("x", x, x_scale), ("weight", weight, weight_scale)):
+        if tensor.dtype in FP8_LIMITS and scale is None:
+            raise ValueError(f"{name} is FP8, so {name}_scale is needed; pass the scale that it was quantised with")
+        if tensor.dtype not in FP8_LIMITS and scale is not None:
+            raise ValueError(f"{name}_scale is for FP8 only, but {name} is {tensor.dtype}; leave it out")
+        if scale is not None:
+            rows = x.shape[:-1] if name == "x" else ((weight.shape[0] + 127) // 128,)
+            check_scale(f"{name}_scale", scale, x.device, tensor.shape[:-1], (*rows, (x.shape[-1] + 127) // 128))
+    if out_dtype is not None and out_dtype not in FLOATS:
+        raise TypeError(f"out_dtype is {out_dtype}, but it must be torch.bfloat16, torch.float16 or torch.float32")
+    if bias is not None:
+        check_tensor("bias", bias, x.device)
+        check_shape("bias", bias, weight.shape[:1])
+        dtype = _result_dtype(x, bias, out_dtype)
+        if bias.dtype not in FLOATS or bias.dtype not in (x.dtype, dtype, torch.float32):
+            raise TypeError(f"bias is {bias.dtype} but the result is {dtype}; convert it with .to({dtype})")
+
+
+def real_values(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype, block_rows: int) -> Tensor:
+    """Stored values times their scales."""
+    if scale is None:
+        return tensor.to(dtype)
+    if not layout.in_blocks(scale, tensor):
+        return tensor.to(dtype) * layout.per_row(scale, tensor.shape[:-1])
+    if block_rows > 1:
+        scale = scale.repeat_interleave(block_rows, 0)[: tensor.shape[0]]
+    return tensor.to(dtype) * scale.repeat_interleave(128, -1)[..., : tensor.shape[-1]]
+
+
+def _reference(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
+    *_: Any,
+) -> Tensor:
+    dtype = _result_dtype(x, bias, out_dtype)
+    if x.dtype == weight.dtype == dtype and x_scale is None and (bias is None or bias.dtype == dtype):
+        return torch.nn.functional.linear(x, weight, bias).to(dtype).contiguous()
+    wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
+    y = torch.nn.functional.linear(real_values(x, x_scale, wide, 1), real_values(weight, weight_scale, wide, 128))
+    return (y if bias is None else y + bias).to(dtype).contiguous()
+
+
+def _addend(output: Tensor | None, bias: Tensor | None) -> Tensor | None:
+    if output is None or bias is None:
+        return bias if output is None else output
+    return output.to(torch.promote_types(output.dtype, torch.float32)) + bias
+
+
+def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
+    return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=_result_dtype(x, bias, args[2]))
+
+
+def _run(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
+    static_weight: bool,
+    split_k: int | None,
+    output: Tensor | None = None,
+) -> Tensor:
+    """The result, or with `output`, whose caller has checked the arguments, the sum of the two, in place if it can."""
+    key = (
+        signature(x),
+        signature(weight),
+        bias is not None and signature(bias),
+        x_scale is not None and signature(x_scale),
+        weight_scale is not None and signature(weight_scale),
+        output is not None and signature(output),
+        out_dtype,
+        static_weight,
+        split_k,
+    )
+    plan = plans.get(key)
+    if plan is None:
+        if output is None:
+            check_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
+        dtype = _result_dtype(x, bias, out_dtype)
+        plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output))
+    route, launch, new_output, sum_splits, new_workspace, vendor, copies = plan
+    if copies:
+        tensors: Any = x, weight, bias, x_scale, weight_scale, output
+        x, weight, bias, x_scale, weight_scale, output = (
+            layout.dense_copy(t) if i in copies else t for i, t in enumerate(tensors)
+        )
+        return _run(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k, output)
+    if launch is None and vendor is None:
+        if x.numel() and weight.numel():
+            take(route, x.device)
+        return _reference(x, weight, _addend(output, bias), x_scale, weight_scale, out_dtype)
+    if recorders:
+        take(route, x.device)
+    if vendor is not None:
+        return vendor(x, weight, bias, x_scale, weight_scale)
+    out = new_output() if output is None else output
+    bias_at = bias.data_ptr() if bias is not None else 0 if output is None else output.data_ptr()
+    x_scale_at = 0 if x_scale is None else x_scale.data_ptr()
+    weight_scale_at = 0 if weight_scale is None else weight_scale.data_ptr()
+    if sum_splits is None:
+        launch(x.data_ptr(), weight.data_ptr(), out.data_ptr(), bias_at, x_scale_at, weight_scale_at)
+    else:
+        partials = new_workspace()
+        launch(x.data_ptr(), weight.data_ptr(), partials.data_ptr(), 0, x_scale_at, weight_scale_at)
+        sum_splits(partials.data_ptr(), out.data_ptr(), bias_at)
+    return out
+
+
+gemm = register(
+    "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? x_scale, Tensor? weight_scale,"
+    " ScalarType? out_dtype, bool static_weight, int? split_k) -> Tensor",
+    check=check_gemm,
+    run=_run,
+    reference=_reference,
+    fake=_fake,
+)
+
+
+def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
+    _check_operands("skinny_a", skinny_a, "b.t()", weight, split_k)
+    if skinny_a.dtype not in FP8_LIMITS:
+        raise TypeError(
+            f"skinny_a is {skinny_a.dtype}, but it must be FP8; quantise it with quantize_fp8, or call linear"
+        )
+    check_scale("scale_tensor", scale_tensor, skinny_a.device, skinny_a.shape[:-1])
+    check_tensor("output", output, skinny_a.device)
+    check_rows("output", output)
+    check_shape("output", output, (*skinny_a.shape[:-1], weight.shape[0]))
+    check_writable("output", output)
+
+
+def _reference_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
+    output.copy_(_reference(x, weight, output, scale, None, output.dtype))
+
+
+def _run_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
+    _check_add(x, weight, output, scale, split_k)
+    _finish(output, _run(x, weight, None, scale, None, output.dtype, False, split_k, output))
+
+
+def _finish(output: Tensor, result: Tensor) -> None:
+    if result is output:
+        torch._C._increment_version((output,))
+    else:
+        output.copy_(result)
+
+
+# output += scale_tensor * (skinny_a @ weight.T), with one rounding.
+linear_add = register(
+    "linear_add(Tensor skinny_a, Tensor weight, Tensor(a!) output, Tensor scale_tensor, int? split_k) -> ()",
+    check=_check_add,
+    run=_run_add,
+    reference=_reference_add,
+    fake=lambda *args: None,
+)
+
+
+def _check_residual(x: Tensor, weight: Tensor, residual: Tensor, *args: Any) -> None:
+    bias, x_scale, weight_scale, static_weight, split_k = args
+    check_tensor("x", x)
+    check_tensor("residual", residual, x.device)
+    check_rows("residual", residual)
+    check_gemm(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k)
+    check_shape("residual", residual, (*x.shape[:-1], weight.shape[0]))
+    check_writable("residual", residual)
+
+
+def _reference_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
+    # Autograd keeps x, which may be the residual itself.
+    residual.copy_(_reference(x.clone(), weight, _addend(residual, bias), args[0], args[1], residual.dtype))
+
+
+def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
+    x_scale, weight_scale, static_weight, split_k = args
+    key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), split_k)
+    if key not in plans:
+        _check_residual(x, weight, residual, bias, *args)
+        remember(key, None)
+    if residual.numel() > MOST_ROWS * len(weight):
+        residual.add_(_run(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k))
+        return
+    if x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
+        x = x.clone()  # one block may write the residual while another still reads x
+    _finish(residual, _run(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k, residual))
+
+
+linear_residual = register(
+    "linear_residual(Tensor x, Tensor weight, Tensor(a!) residual, Tensor? bias, Tensor? x_scale,"
+    " Tensor? weight_scale, bool static_weight, int? split_k) -> ()",
+    check=_check_residual,
+    run=_run_residual,
+    reference=_reference_residual,
+    fake=lambda *args: None,
+)

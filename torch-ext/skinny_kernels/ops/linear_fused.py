@@ -1,0 +1,173 @@
+"""`linear` with several weights, a norm before it or SwiGLU after it: in one launch, or else from the separate ops.
+
+The op's arguments are x, norm_weight, three weights, three biases, three weight scales, eps, swiglu, static_weight.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..runtime import devices
+from ..runtime.gemm_choice import choose_fused
+from ..runtime.launch import Launch, ceil_div
+from ..runtime.paths import Route, recorders, take
+from ..runtime.plans import plans, remember, signature
+from ..runtime.problem import Problem
+from . import layout
+from .activation import silu_mul, silu_mul_apart
+from .checks import check_matches, check_rows
+from .dispatch import register
+from .gemm import check_gemm, gemm
+from .linear_plan import within_reach
+from .norm import check_norm, rms_norm
+
+Parts = Sequence[Tensor | None]
+_WIDE = 32768  # rows of one weight, from which repeating the norm in every block costs more than a launch
+
+
+def _parts(args: Sequence[Any]) -> list[tuple[Tensor, Tensor | None, Tensor | None]]:
+    """(weight, bias, scale) of each weight that was given."""
+    return [(args[i], args[i + 3], args[i + 6]) for i in range(3) if i == 0 or args[i] is not None]
+
+
+def check_fused(
+    x: Tensor, norm_weight: Tensor | None, *args: Any, x_scale: Any = None, out_dtype: Any = None, split_k: Any = None
+) -> None:
+    parts, (eps, swiglu, static_weight) = _parts(args), args[9:]
+    if norm_weight is not None:
+        check_rows("x", x)
+        check_matches("norm_weight", norm_weight, x, x.shape[-1:])
+        check_norm(x, None, norm_weight, eps, 0.0, static_weight)
+    for weight, bias, scale in parts:
+        check_gemm(x, weight, bias, x_scale, scale, out_dtype, static_weight, split_k)
+    sizes = [weight.shape[0] for weight, _, _ in parts]
+    if swiglu and not (sizes[0] % 2 == 0 if len(sizes) == 1 else len(sizes) == 2 and sizes[0] == sizes[1]):
+        raise ValueError(
+            f"weight has {sizes} rows, but swiglu needs (gate, up) with equal numbers, or one with an even number"
+        )
+
+
+def composed(
+    x: Tensor, norm_weight: Tensor | None, *args: Any, x_scale: Any = None, out_dtype: Any = None, split_k: Any = None
+) -> list[Tensor]:
+    eps, swiglu, static_weight = args[9:]
+    if norm_weight is not None:
+        x = rms_norm(x, norm_weight, eps, static_weight=static_weight)
+    ys = [gemm(x, w, bias, x_scale, scale, out_dtype, static_weight, split_k) for w, bias, scale in _parts(args)]
+    if not swiglu:
+        return ys
+    return [silu_mul(ys[0]) if len(ys) == 1 else silu_mul_apart(*ys)]
+
+
+def _widths(args: Sequence[Any]) -> list[int]:
+    sizes = [weight.shape[0] for weight, _, _ in _parts(args)]
+    return [sum(sizes) // 2] if args[10] else sizes
+
+
+def _fake(x: Tensor, norm_weight: Tensor | None, *args: Any) -> list[Tensor]:
+    return [x.new_empty((*x.shape[:-1], n)) for n in _widths(args)]
+
+
+class _Plan(NamedTuple):
+    route: Any = None
+    launch: Any = None  # None for the separate ops
+    new_outputs: Sequence[Callable[[], Tensor]] = ()
+    norm_first: bool = False  # as a launch of its own
+    halves: tuple[int, ...] = ()  # where one weight holds gate and up: bytes to the up half of it, its bias and scale
+
+
+def _run(*args: Any) -> list[Tensor]:
+    key = ("fused", *map(signature, args[:11]), args[11:])
+    plan = plans.get(key)
+    if plan is None:
+        check_fused(*args)
+        plan = remember(key, _plan(*args))
+    route, launch, new_outputs, norm_first, halves = plan
+    if launch is None:
+        return composed(*args)
+    if norm_first:
+        return _run(rms_norm(args[0], args[1], args[11], static_weight=args[13]), None, *args[2:])
+    if recorders:
+        take(route, args[0].device)
+    outputs = [new() for new in new_outputs]
+    pointers = [0 if t is None else t.data_ptr() for t in (*args[:11], *outputs, None, None)]
+    for first, offset in zip((2, 5, 8), halves, strict=False):
+        pointers[first + 1] = pointers[first] + offset
+    launch(*pointers[:14])
+    return outputs
+
+
+def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
+    parts, widths, (eps, swiglu, static_weight) = _parts(args), _widths(args), args[9:]
+    gpu, m, k = devices.gpu_of(x.device), math.prod(x.shape[:-1]), x.shape[-1]
+    # The kernel has one of each of these for all its weights.
+    forms = {
+        (w.dtype, layout.row_stride(w), None if b is None else (b.dtype, b.stride()), layout.scale_strides(scale, w))
+        for w, b, scale in parts
+    }
+    if gpu is None or x.dtype not in layout.KERNEL_DTYPES or len(forms) > 1 or k % 16 or m * k * min(widths) == 0:
+        return _Plan()
+    (weight, bias, _), (_, weight_stride, _, scales) = parts[0], forms.pop()
+    dtypes = {"dtype": layout.KERNEL_DTYPES[x.dtype], "weight": layout.KERNEL_DTYPES[weight.dtype]}
+    variants = [v for v in gpu.manifest.select(**dtypes, swiglu=bool(swiglu)) if m <= v.params["block_m"]]
+    if (
+        not variants
+        or not all(layout.rows_aligned(t) for t in (x, norm_weight, *args[:3]))
+        or not (within_reach(gpu, x) and within_reach(gpu, weight) and max(m * max(widths), k) < 2**30)
+        or any(layout.in_blocks(scale, w) for w, _, scale in parts)
+        or scales is None
+        or layout.row_stride(bias) is None
+    ):
+        return _Plan()
+    folds = variants[0].params["norm"]
+    if (folds and norm_weight is None) or (len(parts) == 1 and not swiglu and (not folds or widths[0] >= _WIDE)):
+        return _Plan()
+
+    problem = Problem(
+        dtypes["dtype"], dtypes["weight"], "outer", m, sum(len(w) for w, _, _ in parts), k, bool(static_weight)
+    )
+    choice = choose_fused(gpu, problem, variants, widths, swiglu)
+    sizes = [*widths, 0, 0]
+    tiles = [ceil_div(n, choice.block_rows) for n in sizes]
+    row_bytes = (weight_stride or 0) * weight.element_size()
+    launch = Launch(
+        gpu,
+        choice.variant,
+        (sum(tiles), 1, 1),
+        x_stride=2 * (layout.row_stride(x) or 0),
+        weight_stride=row_bytes,
+        m=m,
+        n_0=sizes[0],
+        n_1=sizes[1],
+        n_2=sizes[2],
+        first_tile_1=tiles[0],
+        first_tile_2=tiles[0] + tiles[1],
+        k=k,
+        block_rows=choice.block_rows,
+        first_wave=gpu.units * choice.variant.blocks_per_unit,
+        scale_stride=scales.stride,
+        bias_kind=0 if bias is None else gpu.manifest.kinds[bias.dtype],
+        static_weight=bool(static_weight),
+        eps=eps,
+    )
+    steps = row_bytes, 0 if bias is None else bias.element_size(), 4 * scales.stride
+    return _Plan(
+        Route("linear", "kernel", str(choice)),
+        launch,
+        [layout.allocator((*x.shape[:-1], n), x.dtype, x.device) for n in widths],
+        norm_weight is not None and not folds,
+        tuple(widths[0] * step for step in steps) if swiglu and len(parts) == 1 else (),
+    )
+
+
+linear_fused = register(
+    "linear_fused(Tensor x, Tensor? norm_weight, Tensor weight_0, Tensor? weight_1, Tensor? weight_2,"
+    " Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, Tensor? scale_0, Tensor? scale_1, Tensor? scale_2,"
+    " float eps, bool swiglu, bool static_weight) -> Tensor[]",
+    check=check_fused,
+    run=_run,
+    reference=composed,
+    fake=_fake,
+)

@@ -14,6 +14,7 @@ import kernels
 import pytest
 import tomllib
 import torch
+from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, KernelConfig
 
 from skinny_cli import export as exporting
@@ -21,7 +22,7 @@ from skinny_cli.export import export
 
 from ..models.test_swap import ALL_SWAPPED, logits, tiny
 from ..support import paths
-from .loopback_hub import COMMIT, serve
+from .loopback_hub import serve
 
 ROOT = Path(__file__).parents[2]
 REPO = "example/skinny-kernels"
@@ -88,18 +89,18 @@ def test_what_the_builder_built():
 def test_get_kernel_from_a_hub_and_then_offline(tree, tmp_path):
     program = f"""
 import sys; sys.modules["triton"] = None
-import json, torch, kernels
-kernel = kernels.get_kernel({REPO!r}, **json.loads(sys.argv[1]), trust_remote_code=True)
+import torch, kernels
+kernel = kernels.get_kernel({REPO!r}, version=1, trust_remote_code=True)
 x = torch.ones(2, 64, dtype=torch.bfloat16, device={DEVICE!r})
 assert (kernel.linear(x, x) == 64).all() and kernel.__file__.startswith({str(tmp_path)!r})
 assert "torch._dynamo" not in sys.modules and "transformers" not in sys.modules
 """
     with serve(REPO, tree) as endpoint:
         environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-        subprocess.run([sys.executable, "-c", program, '{"version": 1}'], env=environment, check=True)
-    # kernels 0.16 does not note which commit a version was, so offline it must be told.
-    which = json.dumps({"revision": COMMIT} if kernels.__version__.startswith("0.16") else {"version": 1})
-    subprocess.run([sys.executable, "-c", program, which], env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)
+        subprocess.run([sys.executable, "-c", program], env=environment, check=True)
+        if kernels.__version__.startswith("0.16"):  # offline, it wants every variant, and a note of v1's commit
+            snapshot_download(REPO, repo_type="kernel", revision="v1", cache_dir=tmp_path, endpoint=endpoint)
+    subprocess.run([sys.executable, "-c", program], env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)
 
 
 def test_two_builds_live_side_by_side(tree, tmp_path):

@@ -150,6 +150,9 @@ def test_results_for_other_binaries_and_gpus_are_kept_and_ignored(mi300, clock):
         lambda text: text.replace('"splits": 2', '"splits": "2"'),
         lambda text: text.replace('"block_rows": ', '"block_rows": -'),
         lambda text: text.replace("1.0", "NaN"),
+        lambda text: text.replace("1.0", "Infinity"),
+        lambda text: text.replace("1.0", "true"),
+        lambda text: "[" * 100_000,
     ],
 )
 def test_a_damaged_file_gives_one_warning_and_the_default(mi300, clock, damage):
@@ -164,6 +167,22 @@ def test_a_damaged_file_gives_one_warning_and_the_default(mi300, clock, damage):
     assert len(caught) == 1 and str(file) in str(caught[0].message)
     assert [path.read_bytes() for path in file.parent.glob("*.damaged-*")] == [damaged]
     assert route_in_a_new_process() != default
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_file_saved_by_a_windows_editor_is_read(mi300, clock, encoding):
+    file = tune().file
+    tuned = route_in_a_new_process()
+    file.write_text(json.dumps(json.loads(file.read_text()), indent=2), encoding, newline="\r\n")
+    assert route_in_a_new_process() == tuned and "split-K 2" in tuned
+
+
+def test_a_user_with_no_home_gets_the_default(mi300, monkeypatch):
+    default = route_in_a_new_process()
+    for name in ("SKINNY_KERNELS_CACHE", "XDG_CACHE_HOME", "HOME"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr("pwd.getpwuid", {}.__getitem__)
+    assert route_in_a_new_process() == default
 
 
 def test_an_entry_that_its_binary_cannot_run_is_ignored(mi300, clock):

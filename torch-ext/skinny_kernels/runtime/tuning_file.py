@@ -3,6 +3,7 @@
 import fcntl
 import functools
 import json
+import math
 import os
 import warnings
 from pathlib import Path
@@ -28,7 +29,8 @@ Timings = dict[Variant | None, Timing | None]
 
 def path() -> Path:
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "skinny-kernels")
-    return Path(os.environ.get("SKINNY_KERNELS_CACHE") or cache, f"tuning-v{FORMAT}.json").expanduser()
+    # Not Path.expanduser, which raises for a user with no home, as in some containers. Every `linear` plan asks here.
+    return Path(os.path.expanduser(os.environ.get("SKINNY_KERNELS_CACHE") or cache), f"tuning-v{FORMAT}.json")
 
 
 def row_count(m: int) -> int:
@@ -47,13 +49,17 @@ def _parse(file: Path) -> dict[str, Any]:
             raise ValueError(f"its format is {data['format']!r}, not {FORMAT}")
         for problems in data["gpus"].values():
             for entry in (entry for entries in problems.values() for entry in entries.values() if entry is not None):
-                counts = entry["block_rows"], entry["splits"]
-                if not (entry["microseconds"] > 0 and all(type(n) is int and 0 < n <= 256 for n in counts)):
-                    raise ValueError(f"it has the entry {entry}")
+                time, counts = entry["microseconds"], (entry["block_rows"], entry["splits"])
+                if type(time) not in (int, float) or not 0 < time < math.inf:
+                    raise ValueError(f"the time in {entry} is not a positive number")
+                if not all(type(n) is int and 0 < n <= 256 for n in counts):
+                    raise ValueError(f"a count in {entry} is not an integer from 1 to 256")
         return data["gpus"]
     except FileNotFoundError:
         return {}
-    except (KeyError, TypeError, AttributeError) as error:
+    except (json.JSONDecodeError, UnicodeDecodeError) as error:
+        raise ValueError(f"it is not valid JSON ({error})") from error
+    except (KeyError, TypeError, AttributeError, RecursionError) as error:
         raise ValueError(f"it is not laid out as a tuning file ({error!r})") from error
 
 

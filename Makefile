@@ -5,7 +5,7 @@ VENV ?= .venv
 TORCH ?= torch==2.13.0
 BIN := $(VENV)/bin
 # The compiler stays apart from the Triton that torch brings, which is usually another version.
-COMPILER := PYTHONPATH=$(VENV)/compiler
+COMPILER := PYTHONPATH=$(abspath $(VENV))/compiler
 PYTEST := $(BIN)/python -m pytest -n 2
 
 .PHONY: demo test quick lint compile compile-all
@@ -33,15 +33,20 @@ compile-all: $(VENV)/compiler.done
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
-	$(PYTHON) -m pip show torch 2>/dev/null | sed -n 's/^Location: //p' \
+	$(PYTHON) -c 'import importlib.util as u; s = u.find_spec("torch"); print(s.origin.rsplit("/", 2)[0] if s else "")' \
 		> "$$($(BIN)/python -c 'import site; print(site.getsitepackages()[0])')/your-torch.pth"
-	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
 
-$(VENV)/compiler.done: pyproject.toml | $(BIN)/python
+# A step of its own, because $(VENV) may be one that you made, with an old pip or none.
+$(VENV)/pip.done: | $(BIN)/python
+	$(BIN)/python -m ensurepip > /dev/null
+	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
+	touch $@
+
+$(VENV)/compiler.done: pyproject.toml | $(VENV)/pip.done
 	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/compiler --group compiler
 	touch $@
 
-$(VENV)/%.done: pyproject.toml | $(BIN)/python
+$(VENV)/%.done: pyproject.toml | $(VENV)/pip.done
 	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install --quiet $(TORCH)
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@

@@ -21,5 +21,5 @@ def exported_kernel() -> Iterator[Any]:
         export(Path(folder))
         redirects = ":".join(filter(None, (os.environ.get("LOCAL_KERNELS"), f"{repo}={folder}")))
         with mock.patch.dict(os.environ, LOCAL_KERNELS=redirects):
-            kernel = get_kernel(repo, version=1, trust_remote_code=True)
+            kernel = get_kernel(repo, version=1)
         yield kernel

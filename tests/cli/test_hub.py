@@ -76,7 +76,7 @@ def test_get_local_kernel(tree):
 
 def test_local_kernels(tree, monkeypatch):
     monkeypatch.setenv("LOCAL_KERNELS", f"{REPO}={tree}")
-    assert_works(kernels.get_kernel(REPO, version=1, trust_remote_code=True))
+    assert_works(kernels.get_kernel(REPO, version=1))
 
 
 @pytest.mark.kernels_ci

@@ -119,43 +119,16 @@ AMD_TILES = {
     "blocks": _AMD_COMMON,
 }
 # For `gemm_fused`, by x's type and the weight's: tiles without SwiGLU, and with it, which take 16 rows of each weight.
+_HOPPER_FUSED_16 = (
+    [direct(8, 16, warps=8, slice_bytes=256), direct(8, 32, warps=8)],
+    [direct(8, 32, warps=4, slice_bytes=256)],
+)
+_HOPPER_GATED_FP8 = [direct(8, 32, warps=4), direct(8, 32, warps=8)]
 HOPPER_FUSED_TILES = {
-    ("bf16", "bf16"): (
-        [
-            direct(8, 16, warps=4, slice_bytes=256),
-            direct(8, 16, warps=8, slice_bytes=256),
-            direct(8, 32, warps=4),
-            direct(8, 32, warps=8),
-            direct(8, 32, warps=8, slice_bytes=256),
-        ],
-        [
-            direct(8, 32, warps=4),
-            direct(8, 32, warps=8),
-            direct(8, 32, warps=4, slice_bytes=256),
-            direct(8, 32, warps=8, slice_bytes=256),
-        ],
-    ),
-    ("bf16", "fp8"): (
-        [
-            early(16, warps=4),
-            early(16, warps=8),
-            direct(8, 16, warps=8),
-            direct(8, 32, warps=4),
-            direct(8, 32, warps=8),
-            early(32, warps=8, fit=1),
-        ],
-        [
-            direct(8, 32, warps=4),
-            direct(8, 32, warps=8),
-            early(32, warps=4, fit=3),
-            direct(8, 32, warps=4, slice_bytes=256),
-        ],
-    ),
-    ("fp16", "fp16"): (
-        [direct(8, 16, warps=8, slice_bytes=256), direct(8, 32, warps=4)],
-        [direct(8, 32, warps=4), direct(8, 32, warps=8, slice_bytes=256)],
-    ),
-    ("fp16", "fp8"): ([direct(8, 16, warps=8), direct(8, 32, warps=4)], [direct(8, 32, warps=4)]),
+    ("bf16", "bf16"): _HOPPER_FUSED_16,
+    ("fp16", "fp16"): _HOPPER_FUSED_16,
+    ("bf16", "fp8"): ([early(16, warps=8), direct(8, 16, warps=8)], _HOPPER_GATED_FP8),
+    ("fp16", "fp8"): ([direct(8, 16, warps=8)], _HOPPER_GATED_FP8),
 }
 _AMD_FUSED = (
     [direct(16, 16, warps=8, depth=2), direct(16, 32, warps=8, depth=2)],

@@ -134,6 +134,9 @@ def _produce(
         keep_rolled(T)
         at = gl.where(step < steps, step, step - steps) * STEP
         mbarrier.wait(queue.emptied.index(slot), phase)
+        if BLOCK_SCALES:
+            # The wait orders the consumers' loads before these copies, but racecheck sees that only after a barrier.
+            gl.thread_barrier()
         _fetch(queue.weight.index(slot), w_source, at, end)
         _fill(queue, slot, x_source, tile, e, at, end, SLICES, BLOCK_SCALES)
         slot, phase = _advance(slot, phase, DEPTH)

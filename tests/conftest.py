@@ -22,6 +22,12 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_itemcollected(item):
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "real_gpu" in item.fixturenames or any(parameters.get(name) == "cuda" for name in ("device", "gpu")):
+        item.add_marker("on_gpu")
+
+
 @pytest.fixture(autouse=True)
 def clean_state(monkeypatch, tmp_path):
     monkeypatch.setenv("SKINNY_KERNELS_STRICT", "1")

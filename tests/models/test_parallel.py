@@ -1,8 +1,10 @@
 """Models on more than one device: `device_map`, offloading, and tensor parallelism on two gloo ranks."""
 
 import copy
+import dataclasses
 import datetime
 import os
+import re
 import subprocess
 import sys
 
@@ -40,7 +42,9 @@ def test_a_device_map(gpu, weights):
     dispatch_model(model, {"": gpu.index if gpu.type == "cuda" else "cpu"}, force_hooks=True)
     layer = model.model.layers[0].mlp.up_proj
     wrapper = layer.forward
-    assert sk.accelerate(model, weights=weights) == sk.accelerate(plain, weights=weights)
+    report = sk.accelerate(model, weights=weights)
+    assert "device_map" in report.unfused
+    assert dataclasses.replace(report, unfused=None) == sk.accelerate(plain, weights=weights)
     assert "_hf_hook" in vars(layer) and layer.forward is wrapper
     assert torch.equal(logits(model), logits(plain)) and ops_run(model) == ALL_SWAPPED
 
@@ -88,7 +92,8 @@ def on_each_rank(rank, folder):
         stock = logits(model)
         with pytest.raises(ValueError, match="sharded"):
             sk.accelerate(model, weights="fp8")
-        assert sk.accelerate(model) == sk.accelerate(whole) == sk.accelerate(model)
+        reports = [dataclasses.replace(sk.accelerate(m), unfused=None) for m in (model, whole, model)]
+        assert reports[0] == reports[1] == reports[2]
         assert ops_run(model) == ops_run(whole)
         torch.testing.assert_close(logits(model), exact, rtol=1e-4, atol=1e-4)
         torch.testing.assert_close(model(TOKENS).logits, exact, rtol=1e-4, atol=1e-4)  # on DTensors, for gradients
@@ -109,6 +114,8 @@ def on_each_rank(rank, folder):
     with pose_as("gfx942"), sk.record_paths() as routes:
         assert_near(logits(model), exact)
     assert paths(routes) == {"kernel"} and routes.total() == sum(ALL_SWAPPED.values())
+    with pose_as("gfx942"):  # the fused step would add the residual on every rank
+        assert re.search("tensor parallelism|hooks", sk.accelerate(model).unfused)
     assert shapes == [(32, 64), (16, 64), (16, 64), (64, 32), (48, 64), (48, 64), (64, 48)] * 2 + [(64, 64)]
     dist.destroy_process_group()
 

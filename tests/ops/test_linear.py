@@ -130,8 +130,12 @@ def test_the_bias_is_added_once(device, guarded, m, split_k):
 def test_fp8_error_does_not_grow_with_k(device, fp8, m):
     x, weight = (torch.rand(rows, 16384).to(sk.fp8_dtype(device)).to(device) for rows in (m, 64))
     one, errors = torch.ones(1, device=device), []
+    options = {"x_scale": one, "weight_scale": one, "out_dtype": torch.float32, "split_k": 1}
+    with sk.record_paths() as routes:
+        sk.linear(x, weight, **options)
     for k in (1024, 16384):
-        y = sk.linear(x[:, :k], weight[:, :k], x_scale=one, weight_scale=one, out_dtype=torch.float32, split_k=1)
+        with force(variant=next(iter(routes)).detail.partition(",")[0]):  # the same loop for both
+            y = sk.linear(x[:, :k], weight[:, :k], **options)
         errors.append((y / (x[:, :k].double() @ weight[:, :k].double().t()) - 1).abs().mean().item())
     # Hopper truncates within each 256 products, which on positive data costs a constant share, under bf16's rounding.
     assert errors[1] < 2.0**-9 and errors[1] < 1.2 * errors[0] + 1e-5
@@ -170,13 +174,13 @@ def test_more_than_64_rows_go_to_torch(gpu):
     assert_rounded(sk.linear(x, weight, out_dtype=torch.float32), exact, gemm_noise(x, exact))
 
 
-@pytest.mark.parametrize("n", [272, 259])
+@pytest.mark.parametrize("n", [272, 259, 136])
 @pytest.mark.parametrize(
     "kinds", [("tensor", "tensor"), ("row", "row"), ("row", "tensor"), ("blocks", "blocks")], ids=str
 )
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, "fp8"], ids=str)
 def test_more_than_64_rows_of_fp8(gpu, fp8, guarded, monkeypatch, dtype, kinds, n):
-    monkeypatch.setenv("SKINNY_KERNELS_WORKSPACE_MIB", "1")  # so that both operands take several slices
+    monkeypatch.setenv("SKINNY_KERNELS_WORKSPACE_MIB", "1")  # so that all but the least weight take several slices
     x, weight = randn(2, 70, 2064, dtype=dtype, device=gpu), randn(n, 2064, dtype="fp8", device=gpu)
     x_scale, real_x = scaled(x, kinds[0]) if dtype == "fp8" else (None, x.double())
     weight_scale, real_weight = scaled(weight, kinds[1], block_rows=128)
@@ -186,7 +190,7 @@ def test_more_than_64_rows_of_fp8(gpu, fp8, guarded, monkeypatch, dtype, kinds, 
     exact = real_x @ real_weight.t() + bias
     assert paths(routes) == {"vendor"}
     assert (y - exact).norm() < 0.004 * exact.norm() and (y - exact).abs().max() < 0.04 * exact.std()
-    assert all(size <= 2**19 for size in guarded)
+    assert all(size <= (2**19 if dtype == "fp8" else 2**20) for size in guarded)  # two buffers share the cap, or one
 
 
 @pytest.mark.parametrize("m", [1, 5])

@@ -54,17 +54,22 @@ def _vendor_calls(gemm: Any) -> list[Call]:
     return [lambda turn: torch.nn.functional.linear(gemm.x, gemm.weights[turn % len(gemm.weights)])]
 
 
-def _time_vendor(bench: Bench, gemm: Any, exact: torch.Tensor, calls: int) -> tuple[float, Call]:
+def _checked_vendor_calls(gemm: Any, exact: torch.Tensor) -> list[Call]:
     for call in (peers := _vendor_calls(gemm)):
         require_right("torch's GEMM", ((call(0) - exact).norm() / exact.norm()).item() / 0.01)
-    return min(((bench.timing.graph_time(call, calls, 3), call) for call in peers), key=lambda pair: pair[0])
+    return peers
 
 
-def _time_ours(bench: Bench, gemm: Any, exact: torch.Tensor, calls: int, **overrides: bool) -> tuple[float, str]:
+def _capture_ours(bench: Bench, gemm: Any, exact: torch.Tensor, calls: int, **overrides: bool) -> tuple[Any, str]:
+    """The graph, and the path that its calls take."""
     with bench.force(**{"tuned": False, **overrides}):
         with bench.kernel.record_paths() as routes:
             require_right(f"linear at {gemm.problem}", gemm.error(gemm.run(), exact))
-        return bench.timing.graph_time(gemm.run, calls, 3), next(iter(routes)).path
+        return bench.timing.capture(gemm.run, calls), next(iter(routes)).path
+
+
+def _time_ours(bench: Bench, gemm: Any, exact: torch.Tensor, calls: int, **overrides: bool) -> float:
+    return bench.timing.replay_times([_capture_ours(bench, gemm, exact, calls, **overrides)[0]], calls, 3)[0]
 
 
 def gemm_suite(bench: Bench) -> Results:
@@ -72,17 +77,18 @@ def gemm_suite(bench: Bench) -> Results:
     rows = []
     for row, gemm, calls in _problems(bench, SEEN + UNSEEN, (1, 8, 16, 32, 64), "GEMM"):
         exact = gemm.exact()
-        row["torch"], peer = _time_vendor(bench, gemm, exact, calls)
-        row["ours"], _ = _time_ours(bench, gemm, exact, calls, vendor=False)
+        times = {peer: bench.timing.graph_time(peer, calls, 3) for peer in _checked_vendor_calls(gemm, exact)}
+        peer, row["torch"] = min(times.items(), key=lambda item: item[1])
+        row["ours"] = _time_ours(bench, gemm, exact, calls, vendor=False)
         row["ratio"], row["of floor"] = row["torch"] / row["ours"], row["floor"] / row["ours"]
         if row["M"] <= 8:
-            row["no PDL"], _ = _time_ours(bench, gemm, exact, calls, vendor=False, pdl=False)
+            row["no PDL"] = _time_ours(bench, gemm, exact, calls, vendor=False, pdl=False)
             with bench.force(vendor=False, tuned=False):
                 row["ours, mixed"], row["torch, mixed"] = bench.between(gemm.run, calls), bench.between(peer, calls)
         if row["M"] <= 8 and row["format"] == "fp8":
             wide = dataclasses.replace(gemm, problem=gemm.problem._replace(dtype="bf16"), x_scale=None)
             wide.x = gemm.x.to(torch.bfloat16)
-            row["bf16 x"], _ = _time_ours(bench, wide, exact / gemm.x_scale, calls)
+            row["bf16 x"] = _time_ours(bench, wide, exact / gemm.x_scale, calls)
         rows.append(row)
     return Results(rows, _gemm_summary(rows))
 
@@ -132,11 +138,13 @@ def sweep_suite(bench: Bench) -> Results:
     rows = []
     for row, gemm, calls in _problems(bench, SEEN + UNSEEN, (1, 2, 5, 8, 9, 16, 17, 32, 33, 47, 64), "Sweep"):
         exact = gemm.exact()
-        row["torch"], _ = _time_vendor(bench, gemm, exact, calls)
+        graphs = [bench.timing.capture(peer, calls) for peer in _checked_vendor_calls(gemm, exact)]
         for name, static in (("static", True), ("not static", False)):
             gemm.problem = gemm.problem._replace(static_weight=static)
-            time, row[f"{name}: path"] = _time_ours(bench, gemm, exact, calls)
-            row[name] = row["torch"] / time
+            graph, row[f"{name}: path"] = _capture_ours(bench, gemm, exact, calls)
+            graphs.append(graph)
+        *peers, static_time, other_time = bench.timing.replay_times(graphs, calls, 5)
+        row |= {"torch": min(peers), "static": min(peers) / static_time, "not static": min(peers) / other_time}
         rows.append(row)
     summary = []
     for name in ("static", "not static"):
@@ -157,7 +165,7 @@ def tuned_suite(bench: Bench) -> Results:
         bench.kernel.tune(UNSEEN, **options, progress=lambda steps: track(steps, "Tuning"))
         for row, gemm, calls in _problems(bench, UNSEEN, counts, "Tuned"):
             exact = gemm.exact()
-            row["default"], _ = _time_ours(bench, gemm, exact, calls, vendor=False)
-            row["tuned"], _ = _time_ours(bench, gemm, exact, calls, vendor=False, tuned=True)
+            row["default"] = _time_ours(bench, gemm, exact, calls, vendor=False)
+            row["tuned"] = _time_ours(bench, gemm, exact, calls, vendor=False, tuned=True)
             rows.append(row)
     return Results(rows, [target("default time over tuned time", mean(rows, "default", "tuned"), 1.05, at_most=True)])

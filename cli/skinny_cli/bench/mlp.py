@@ -45,6 +45,10 @@ def _measure(bench: Bench, width: int, inner: int) -> Row:
         q, _ = sk.silu_mul_fp8(sk.linear(q, gate_up, x_scale=x_scale, **options), scale=x_scale)
         return sk.linear(q, down, x_scale=x_scale, **options)
 
+    def unfused(x: Tensor, hidden: Tensor, gain: Tensor, gate_up: Tensor, down: Tensor) -> Tensor:
+        normed = sk.rms_norm(x, gain, EPS, residual=hidden, static_weight=True)
+        return sk.linear(sk.silu_mul(sk.linear(normed, gate_up, **options)), down, **options)
+
     gain, gate_up, down = (tensor.float() for tensor in sets[0])
     gate, up = (torch.nn.functional.rms_norm((x + start).float(), (width,), gain, EPS) @ gate_up.t() * scale).chunk(
         2, 1
@@ -63,7 +67,8 @@ def _measure(bench: Bench, width: int, inner: int) -> Row:
     peers = (compile_anew(functools.partial(_torch, fast, cast, scale)) for fast in (False, True))
     row["compiled"] = min(time("torch.compile", peer) for peer in peers)
     with bench.force(vendor=False, tuned=False):
-        row["ours"], row["ours, FP8 x"] = time("the fused form", fused), time("the FP8 form", separate)
+        for name, block in (("ours", fused), ("ours, unfused", unfused), ("ours, FP8 x", separate)):
+            row[name] = time(name, block)
     return row | {"ratio": row["compiled"] / row["ours"]}
 
 
@@ -73,6 +78,7 @@ def mlp_suite(bench: Bench) -> Results:
         rows,
         [
             target("two launches, 16-bit activations: x torch.compile", mean(rows, "compiled", "ours"), 1.5),
+            target("four launches, 16-bit activations: x torch.compile", mean(rows, "compiled", "ours, unfused")),
             target("four launches, FP8 activations: x torch.compile", mean(rows, "compiled", "ours, FP8 x")),
         ],
     )

@@ -10,7 +10,7 @@ from ..runtime import devices
 from ..runtime.attention_choice import choose_attention, workspace_bytes
 from ..runtime.launch import MOST_BLOCKS, Launch
 from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import forced, plans, remember, signature
+from ..runtime.plans import plans, remember, signature
 from . import layout
 from .checks import check_matches, check_rows, check_shape, check_tensor, check_writable
 from .dispatch import register
@@ -235,7 +235,7 @@ def _plan(c: _Call) -> _Plan:
         capacity=capacity,
         window=min(c.window or capacity, capacity),
         split_slots=split_slots,
-        prefetch=min(split_slots, forced.prefetch) * (slot_stride == head_dim),
+        prefetch=variant.params["warps"] * variant.params["slots"] * (slot_stride == head_dim),  # the first step
         eps=c.eps,
         scale=(head_dim**-0.5 if c.scale is None else c.scale) * math.log2(math.e),
     )

@@ -79,10 +79,14 @@ class Dequantizing:
         dtype: torch.dtype,
     ) -> None:
         self.new_output = layout.allocator((*x.shape[:-1], len(weight)), dtype, x.device)
-        self.weight_slices = Slices(gpu, weight, weight_scales, dtype)
-        self.x_slices = Slices(gpu, x, x_scales, dtype) if x.dtype in FP8_LIMITS else None
+        room = workspace_cap() // (2 if x.dtype in FP8_LIMITS else 1)
+        self.weight_slices = Slices(gpu, weight, weight_scales, dtype, room)
+        self.x_slices = Slices(gpu, x, x_scales, dtype, room) if x.dtype in FP8_LIMITS else None
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Any, weight_scale: Any) -> Tensor:
+        if self.x_slices is None and len(self.weight_slices.launches) == 1:
+            ((_, whole),) = self.weight_slices(weight, weight_scale)
+            return _linear(x, whole, bias)  # the usual prefill, which the host's time bounds
         result = self.new_output()
         out = result.view(-1, len(weight))
         for columns, w in self.weight_slices(weight, weight_scale):
@@ -97,12 +101,12 @@ class Dequantizing:
 
 
 class Slices:
-    """Yields (rows, those rows in 16 bits) of an FP8 matrix, reusing one buffer of at most half the cap."""
+    """Yields (rows, those rows in 16 bits) of an FP8 matrix, reusing one buffer of at most `room` bytes."""
 
-    def __init__(self, gpu: Gpu, q: Tensor, scales: layout.ScaleStrides, dtype: torch.dtype) -> None:
+    def __init__(self, gpu: Gpu, q: Tensor, scales: layout.ScaleStrides, dtype: torch.dtype, room: int) -> None:
         total, width = math.prod(q.shape[:-1]), q.shape[-1]
         # Multiples of 8 rows keep each slice of the output aligned.
-        step = min(total, workspace_cap() // 2 // (2 * width) // 8 * 8)
+        step = min(total, room // (2 * width) // 8 * 8)
         self.new_buffer = layout.allocator((step, width), dtype, q.device)
         variant = gpu.manifest.only("dequantize", dtype=layout.KERNEL_DTYPES[dtype])
         values = {"q_stride": layout.row_stride(q) or 0, "width": width}

@@ -7,7 +7,7 @@ from .manifest import Variant
 from .plans import forced
 from .problem import workspace_cap
 
-_UNSPLIT_SLOTS = 384  # up to here, more turns of the loop cost less than the launch that merges the parts
+_UNSPLIT_SLOTS = 384  # up to here, more turns of the loop usually cost less than the launch that merges the parts
 
 
 def workspace_bytes(rows: int, head_dim: int, splits: int) -> int:
@@ -25,10 +25,11 @@ def choose_attention(
     variant = min(variants, key=lambda v: (v.name != forced.variant, v.params["width"], v.threads * (2 * crowded - 1)))
     step = variant.params["warps"] * variant.params["slots"]
     steps, splits = ceil_div(capacity, step), 1
-    if capacity > _UNSPLIT_SLOTS:
+    # That launch is cheapest when it starts early, on a GPU that is all but idle. Wide heads then split sooner.
+    idle = gpu.manifest.pdl and forced.pdl and 4 * batch * tiles <= gpu.units
+    if capacity > (_UNSPLIT_SLOTS * 64 // variant.params["width"] if idle else _UNSPLIT_SLOTS):
         most = gpu.manifest.only("merge_attention", dtype=variant.params["dtype"]).params["splits"]
         splits = max(1, min(steps, most, gpu.units * variant.blocks_per_unit // (batch * tiles)))
-    splits = forced.splits or splits
     while workspace_bytes(batch * cache_heads * group, head_dim, splits) > workspace_cap():
         splits -= 1
     slots = ceil_div(steps, splits) * step

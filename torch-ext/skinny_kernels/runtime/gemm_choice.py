@@ -103,7 +103,9 @@ def choose_gemm(gpu: Gpu, p: Problem, out_stride: int, split_k: int | None, has_
 def choose_fused(gpu: Gpu, p: Problem, variants: list[Variant], sizes: list[int], swiglu: bool) -> Choice:
     """For `gemm_fused` on weights of `sizes` rows, which add up to p.n. `block_rows` counts those of one weight."""
     named = [variant for variant in variants if variant.name == forced.variant]
-    choice = default_choice(gpu, p, named or variants, [1])
+    # Between other kernels, widening before the wait pays up to a longer K than the cost model thinks.
+    early = [variant for variant in variants if variant.params["loop"] == "early" and p.k <= 2048 and p.static_weight]
+    choice = default_choice(gpu, p, named or early or variants, [1])
     if named and forced.block_rows:
         choice = choice._replace(block_rows=forced.block_rows)
     if swiglu:

@@ -34,8 +34,6 @@ def remember(key: Hashable, plan: Plan) -> Plan:
 class Overrides:
     variant: str | None = None  # taken wherever it can run
     block_rows: int | None = None  # with that variant
-    splits: int | None = None  # of attention's cache
-    prefetch: int = 384
     pdl: bool = True
     vendor: bool = True  # whether torch's GEMM may take calls that it is faster at
     tuned: bool = True  # whether the tuning file is used

@@ -2,7 +2,7 @@
 
 import itertools
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -14,10 +14,9 @@ def calls_for(copies: int, weight_bytes: int) -> int:
     return copies * -(-(6 if weight_bytes > 300e6 else 32) // copies)
 
 
-def graph_time(call: Callable[[int], object], calls: int, replays: int = 5) -> float:
-    """Median microseconds a call, over replays of a graph of call(0) ... call(calls - 1), on the current device."""
+def capture(call: Callable[[int], object], calls: int) -> torch.cuda.CUDAGraph:
+    """A graph of call(0) ... call(calls - 1), on the current device."""
     graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
-    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays + 1)]
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         call(0)  # libraries set themselves up for each stream
@@ -28,10 +27,23 @@ def graph_time(call: Callable[[int], object], calls: int, replays: int = 5) -> f
                 call(turn)
         finally:
             graph.capture_end()
-        graph.replay()
-        marks[0].record()
-        for mark in marks[1:]:
-            graph.replay()
-            mark.record()
     stream.synchronize()
-    return statistics.median(a.elapsed_time(b) for a, b in itertools.pairwise(marks)) * 1000 / calls
+    return graph
+
+
+def replay_times(graphs: Sequence[torch.cuda.CUDAGraph], calls: int, replays: int) -> list[float]:
+    """Median microseconds a call for each graph. They take turns, so a drift of the GPU's clock hits all alike."""
+    marks = [torch.cuda.Event(enable_timing=True) for _ in range(replays * len(graphs) + 1)]
+    for graph in graphs:
+        graph.replay()
+    marks[0].record()
+    for graph, mark in zip(itertools.cycle(graphs), marks[1:]):
+        graph.replay()
+        mark.record()
+    marks[-1].synchronize()
+    times = [a.elapsed_time(b) * 1000 / calls for a, b in itertools.pairwise(marks)]
+    return [statistics.median(times[i :: len(graphs)]) for i in range(len(graphs))]
+
+
+def graph_time(call: Callable[[int], object], calls: int, replays: int = 5) -> float:
+    return replay_times([capture(call, calls)], calls, replays)[0]

@@ -265,6 +265,13 @@ def test_restore_and_copies(references):
     assert type(ours) is type(stock) and torch.equal(generate(ours), generate(stock)) and not references
 
 
+def test_a_model_inside_a_wrapper(references):
+    stock, ours = pair()
+    sk.restore(wrapper := Adapter(ours))
+    assert type(ours) is type(stock) and sk.accelerate(wrapper).unfused is None
+    assert torch.equal(generate(ours), generate(stock)) and references
+
+
 def test_the_report_says_why_not(gpu):
     assert "not one of LlamaForCausalLM" in str(sk.accelerate(tiny("gemma", gpu)))
     assert "no attention kernel for torch.float32" in sk.accelerate(tiny("llama", gpu, torch.float32)).unfused

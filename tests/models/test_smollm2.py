@@ -12,6 +12,7 @@ from skinny_kernels.runtime.plans import force
 
 from ..conftest import SMOLLM2
 from ..support import paths
+from .test_decoding import step_by_step
 
 pytestmark = pytest.mark.slow
 LAYERS = (0, 11, 29)  # layer 11 makes the largest activations, and layer 29 is given them
@@ -70,6 +71,24 @@ def test_bf16(gpu, layer_and_input, tokens, record_property):
         ours = forward(layer, hidden)
     record_property("error over stock's", error(ours, exact) / error(stock, exact))
     assert paths(routes) == {"kernel"} and error(ours, exact) <= 1.25 * error(stock, exact)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_fused_decoding(gpu, layer_and_input, dtype, record_property):
+    """A model of this one layer, in which token i stands for the hidden state of the text's token i."""
+    layer, hidden = layer_and_input
+    config = LlamaConfig.from_dict(layer.self_attn.config.to_dict(), num_hidden_layers=1, tie_word_embeddings=False)
+    config.vocab_size, config.pad_token_id = 64, None
+    stock = llama.LlamaForCausalLM(config).eval()
+    stock.model.layers[0].load_state_dict(layer.state_dict())
+    stock.model.embed_tokens.weight.data[1 : 1 + hidden.shape[1]] = hidden[0]
+    stock.to(gpu, dtype)
+    ours, tokens = copy.deepcopy(stock), torch.arange(1, 1 + (hidden.shape[1] if gpu.type == "cuda" else 9))[None]
+    assert sk.accelerate(ours).unfused is None
+    exact = step_by_step(copy.deepcopy(stock).float(), tokens, 1)
+    theirs, mine = (error(step_by_step(model, tokens, 1), exact) for model in (stock, ours))
+    record_property("error over stock's", mine / theirs)
+    assert mine <= 1.25 * theirs
 
 
 def fp8_forward(layer, hidden, ops):

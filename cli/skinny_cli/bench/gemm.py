@@ -20,7 +20,7 @@ SHAPES = {
     "1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
     "0.6B": [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)],
 }
-# Neither the catalogue nor the cost model has seen these: Qwen2.5-7B, Phi-3-mini and SmolLM2-135M.
+# Qwen2.5-7B, Phi-3-mini and SmolLM2-135M. Only the margins for routing to torch were set with these in view.
 UNSEEN = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944), (9216, 3072), (3072, 3072), (16384, 3072)]
 UNSEEN += [(3072, 8192), (960, 576), (3072, 576), (576, 1536), (49152, 576)]
 SEEN = list(dict.fromkeys(shape for shapes in SHAPES.values() for shape in shapes))

@@ -6,6 +6,7 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -89,42 +90,48 @@ class _Subject:
         return _milliseconds(lambda: self.model(self.prompt[:, :1], **cache), EAGER_STEPS)
 
 
-def _measure(case: Case, ceiling: float, all_warm: Any, turn: Any) -> Row:
+def _work(case: Case, ceiling: float, all_warm: Any, turn: Any) -> Row:
     """Cases compile side by side, each in its own process, and are then timed one at a time."""
-    try:
-        subject = _Subject(case)
-        model, held = subject.model, sum(p.nbytes for p in subject.model.parameters())
-        subject.generate(cache_implementation="static")
-    finally:
-        all_warm.wait()
-    with turn, exported_kernel() as kernel, torch.no_grad():
-        force = importlib.import_module(f"{kernel.__name__}.runtime.plans").force
-        read = sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
-        row: Row = {"case": str(case), "floor": read / ceiling / 1000}
-        row["compiled"] = subject.per_token(cache_implementation="static")
-        expected, other = subject.second_logits(), torch.cuda.memory_allocated() - held
-        torch.cuda.reset_peak_memory_stats()
-        row["eager"], peak = subject.per_token(1), torch.cuda.max_memory_allocated() - other
-        prefill, step = _milliseconds(lambda: subject.generate(1), 5), subject.eager_step()
+    with ExitStack() as stack:
+        try:
+            kernel, subject = stack.enter_context(exported_kernel()), _Subject(case)
+            subject.generate(cache_implementation="static")
+        finally:
+            all_warm.wait()
+        with turn:
+            return _measure(kernel, case, subject, ceiling)
 
-        with force(tuned=False):
-            torch.cuda.reset_peak_memory_stats()
-            first = _milliseconds(lambda: (kernel.accelerate(model), subject.generate()))
-            row["ours"] = subject.per_token()
-            row["memory / stock"] = (torch.cuda.max_memory_allocated() - other) / peak
-            # Two right bf16 runs of a deep random model differ by some percent, and a wrong one by over 100.
-            row["logits apart"] = ((subject.second_logits() - expected).norm() / expected.norm()).item()
-            require_right(str(case), row["logits apart"] / 0.25)
-            row["prefill / stock"] = _milliseconds(lambda: subject.generate(1), 5) / prefill
-            row["first call, s"] = (first - row["ours"] * NEW) / 1000
-            row["stock step"], row["our step"] = step, subject.eager_step()
-            if case.must_without_pdl:
-                with force(pdl=False):
-                    row["no PDL"] = subject.per_token()
-            if case.must_in_fp8:
-                kernel.accelerate(model, weights="fp8")
-                row["FP8"] = subject.per_token()
-                row["FP8 prefill / stock"] = _milliseconds(lambda: subject.generate(1), 5) / prefill
+
+@torch.no_grad()
+def _measure(kernel: Any, case: Case, subject: _Subject, ceiling: float) -> Row:
+    model, held = subject.model, sum(p.nbytes for p in subject.model.parameters())
+    force = importlib.import_module(f"{kernel.__name__}.runtime.plans").force
+    read = sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
+    row: Row = {"case": str(case), "floor": read / ceiling / 1000}
+    row["compiled"] = subject.per_token(cache_implementation="static")
+    expected, other = subject.second_logits(), torch.cuda.memory_allocated() - held
+    torch.cuda.reset_peak_memory_stats()
+    row["eager"], peak = subject.per_token(1), torch.cuda.max_memory_allocated() - other
+    prefill, step = _milliseconds(lambda: subject.generate(1), 5), subject.eager_step()
+
+    with force(tuned=False):
+        torch.cuda.reset_peak_memory_stats()
+        first = _milliseconds(lambda: (kernel.accelerate(model), subject.generate()))
+        row["ours"] = subject.per_token()
+        row["memory / stock"] = (torch.cuda.max_memory_allocated() - other) / peak
+        # Two right bf16 runs of a deep random model differ by some percent, and a wrong one by over 100.
+        row["logits apart"] = ((subject.second_logits() - expected).norm() / expected.norm()).item()
+        require_right(str(case), row["logits apart"] / 0.25)
+        row["prefill / stock"] = _milliseconds(lambda: subject.generate(1), 5) / prefill
+        row["first call, s"] = (first - row["ours"] * NEW) / 1000
+        row["stock step"], row["our step"] = step, subject.eager_step()
+        if case.must_without_pdl:
+            with force(pdl=False):
+                row["no PDL"] = subject.per_token()
+        if case.must_in_fp8:
+            kernel.accelerate(model, weights="fp8")
+            row["FP8"] = subject.per_token()
+            row["FP8 prefill / stock"] = _milliseconds(lambda: subject.generate(1), 5) / prefill
     return row
 
 
@@ -137,7 +144,7 @@ def generate_suite(bench: Bench) -> Results:
         cases = CASES[first : first + jobs]
         with context.Manager() as manager, ProcessPoolExecutor(len(cases), context) as pool:
             shared = bench.ceiling, manager.Barrier(len(cases)), manager.Lock()
-            rows += [future.result() for future in [pool.submit(_measure, case, *shared) for case in cases]]
+            rows += [future.result() for future in [pool.submit(_work, case, *shared) for case in cases]]
     return Results(rows, _summary(rows))
 
 

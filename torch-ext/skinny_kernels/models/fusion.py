@@ -28,19 +28,22 @@ _UNDERSTOOD = {
 
 
 def fuse(model: nn.Module) -> str | None:
-    """Returns why decoding will not be fused as the model is now, if it will not."""
-    if family_of(type(model)) is None:
-        return f"it is not one of {', '.join(f'{family}ForCausalLM' for family in FAMILIES)}"
-    model.__class__ = _fused_class(type(model))  # type: ignore[arg-type]
+    """Fuse the model, or those that it wraps. Returns why decoding will not be fused as things are, if it will not."""
+    models = [module for module in model.modules() if family_of(type(module))]
+    for module in models:
+        module.__class__ = _fused_class(type(module))  # type: ignore[arg-type]
     try:
-        Decoder(model)
+        for module in models:
+            Decoder(module)
     except UnfusableError as reason:
         return str(reason)
-    return None
+    return None if models else f"it is not one of {', '.join(f'{family}ForCausalLM' for family in FAMILIES)}"
 
 
 def unfuse(model: nn.Module) -> None:
-    model.__class__ = vars(type(model)).get(_STOCK, type(model))
+    for module in model.modules():
+        if stock := vars(type(module)).get(_STOCK):
+            module.__class__ = stock
 
 
 @functools.cache

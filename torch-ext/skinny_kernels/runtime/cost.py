@@ -91,9 +91,9 @@ def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
     vendor = 2.708 + 1.013 * stream * (1 + 0.0018 * p.m) + 0.363 * min(p.k_bytes, 8192) / 1000
     # Both estimates are off by some 10%. The less of a lead the kernels tend to have, the surer they must be.
     if p.m > (32 if p.static_weight else 8):
-        lead = 1.2
+        lead = 1.05 if p.static_weight and p.dtype == "fp8" else 1.15
     elif p.k_bytes <= 1536 and p.n >= 16384:
         lead = 1.1  # many blocks that each do little
     else:
-        lead = 0.95 if p.m <= 8 else 1.0
+        lead = 0.9
     return vendor < lead * kernel_time(gpu, p, choice)

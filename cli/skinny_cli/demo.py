@@ -45,7 +45,7 @@ def demo(model_id: str, prompt: str, tokens: int) -> None:
 
 
 def _show(title: str, model: Any, tokenizer: Any, inputs: Any, tokens: int) -> float:
-    model.generate(**inputs, max_new_tokens=2, do_sample=False)  # warms up
+    model.generate(**inputs, max_new_tokens=tokens, do_sample=False)  # stock attention is slow at each new length
     start = time.perf_counter()
     new = model.generate(**inputs, max_new_tokens=tokens, do_sample=False)[0, inputs["input_ids"].shape[1] :].tolist()
     speed = len(new) / (time.perf_counter() - start)

@@ -6,6 +6,7 @@ The loop's rules are tested where results are exact: in fp32, on the ops' refere
 import copy
 import gc
 import pickle
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -224,11 +225,51 @@ class Adapter(torch.nn.Module):
 )
 def test_later_hooks_and_adapters_apply(references, change):
     stock, ours = pair()
-    before = generate(stock)
+    before = generate(ours)
+    references.clear()
     for model in (stock, ours):
         change(model)
     assert torch.equal(generate(ours), generate(stock)) and not torch.equal(generate(stock), before)
     assert not references
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.mlp.up_proj.weight.data.neg_(),
+        lambda layer: setattr(layer.mlp.up_proj, "weight", torch.nn.Parameter(-layer.mlp.up_proj.weight)),
+        lambda layer: setattr(layer.mlp.down_proj, "bias", torch.nn.Parameter(torch.ones(64))),
+        lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 5.0),
+        lambda layer: setattr(layer.self_attn, "scaling", -1.0),
+        lambda layer: setattr(layer.self_attn.config, "num_hidden_layers", 1),
+    ],
+)
+def test_later_edits_apply(references, change):
+    stock, ours = pair()
+    before = generate(ours)
+    for model in (stock, ours):
+        change(model.model.layers[0])
+    assert torch.equal(generate(ours), generate(stock)) and not torch.equal(generate(stock), before)
+    assert sum(references) == 22
+
+
+def test_a_written_weight_is_no_longer_read_early(references):
+    _, ours = pair()
+    assert decoder.Decoder(ours).layers[0].down.keywords["static_weight"]
+    ours.model.layers[0].mlp.down_proj.weight.detach().mul_(2)
+    assert not decoder.Decoder(ours).layers[0].down.keywords["static_weight"]
+
+
+def test_old_weights_are_let_go(references):
+    _, ours = pair(dtype=torch.bfloat16)
+    generate(ours, max_new_tokens=2)
+    old = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)
+    sk.accelerate(ours, weights="fp8")
+    assert old() is None
+    new = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)
+    del ours
+    gc.collect()
+    assert new() is None
 
 
 @torch.no_grad()

@@ -13,6 +13,7 @@ from ..ops.linear import linear
 from ..runtime import devices
 from .matching import match, may_replace
 from .quantized import QuantizedLinear
+from .snapshot import read_once
 
 # Other families have the same attributes and other maths, so these are named.
 FAMILIES = ("Llama", "Mistral", "Qwen2", "Qwen3", "Phi3")
@@ -62,7 +63,7 @@ def require_unhooked(module: nn.Module) -> None:
 
 
 class Decoder:
-    """The model as it is now. It is read anew for each call, since hooks, adapters and weights come and go."""
+    """The model as it is now. One is made for each call, since hooks, adapters and weights come and go."""
 
     def __init__(self, model: Any) -> None:
         self.family, self.config, base = family_of(type(model)) or "", model.config, model.model
@@ -83,8 +84,12 @@ class Decoder:
             raise UnfusableError("there are global forward hooks")
         if torch._C._is_any_autocast_enabled():
             raise UnfusableError("autocast is on")
-        self.layers = [self._layer(layer) for layer in list(base.layers)[: self.config.num_hidden_layers]]
-        self.head = self._projection([model.lm_head], base.norm)
+        count, window = self.config.num_hidden_layers, getattr(self.config, "sliding_window", None)
+        self.layers, self.head = read_once(
+            model,
+            (self.dtype, self.device, count, window),
+            lambda: (list(map(self._layer, base.layers[:count])), self._projection([model.lm_head], base.norm)),
+        )
 
     def step(self, tokens: Tensor, cos: Tensor, sin: Tensor, cache: Callable[[int, Tensor, Tensor], Slots]) -> Tensor:
         """Logits (B, vocabulary) for tokens (B,). `cache` takes a layer's index and its new k and v, before RoPE."""

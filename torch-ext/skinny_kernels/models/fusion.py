@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from . import caches, generation
 from .choosing import Chooser
 from .decoder import FAMILIES, Decoder, UnfusableError, family_of
+from .snapshot import forget
 
 _STOCK = "_skinny_stock_class"  # on our subclasses
 _UNDERSTOOD = {
@@ -44,6 +45,7 @@ def unfuse(model: nn.Module) -> None:
     for module in model.modules():
         if stock := vars(type(module)).get(_STOCK):
             module.__class__ = stock
+            forget(module)
 
 
 @functools.cache
@@ -81,6 +83,7 @@ def _fused_class(stock: Any) -> type[nn.Module]:
 
     def reduce(self: Any, protocol: int) -> Any:
         """A pickle or a copy is of the stock class, which can be imported."""
+        forget(self)
         return copyreg._reconstructor, (stock, object, None), self.__getstate__()  # type: ignore[attr-defined]
 
     members = {"forward": forward, "_sample": _sample, "__reduce_ex__": reduce, _STOCK: stock}

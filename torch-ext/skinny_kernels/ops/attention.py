@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.attention_choice import choose_attention, workspace_bytes
+from ..runtime.attention_choice import attention_variants, choose_attention, merger_for, workspace_bytes
 from ..runtime.launch import MOST_BLOCKS, Launch
 from ..runtime.paths import Route, recorders, take
 from ..runtime.plans import plans, remember, signature
@@ -179,12 +179,10 @@ def _run(*args: Any) -> Tensor:
 
 
 def has_kernel(gpu: devices.Gpu, dtype: torch.dtype, head_dim: int, turned: int) -> bool:
-    return bool(_variants(gpu, dtype, head_dim)) and (head_dim | turned) % 16 == 0
-
-
-def _variants(gpu: devices.Gpu, dtype: torch.dtype, head_dim: int) -> list[Any]:
-    variants = gpu.manifest.select(dtype=layout.KERNEL_DTYPES.get(dtype))
-    return [v for v in variants if v.kernel == "decode_attention" and head_dim <= v.params["width"]]
+    return (
+        bool(attention_variants(gpu.manifest, layout.KERNEL_DTYPES.get(dtype), head_dim))
+        and (head_dim | turned) % 16 == 0
+    )
 
 
 def _strides(tensor: Tensor) -> list[int]:
@@ -217,7 +215,7 @@ def _plan(c: _Call) -> _Plan:
     if not all(usable):
         return _Plan(Route(name, "kernel", "after a copy"), copies=tuple(i for i, ok in enumerate(usable) if not ok))
 
-    variants = _variants(gpu, dtype, head_dim)
+    variants = attention_variants(gpu.manifest, layout.KERNEL_DTYPES[dtype], head_dim)
     variant, grid, split_slots = choose_attention(gpu, variants, batch, groups, heads // groups, head_dim, capacity)
     strided = ("q", "k", "v", "cos", "sin", "position", "mask")
     launch = Launch(
@@ -244,7 +242,7 @@ def _plan(c: _Call) -> _Plan:
     )
     if grid[0] == 1:
         return plan
-    merger = gpu.manifest.only("merge_attention", dtype=variant.params["dtype"])
+    merger = merger_for(gpu.manifest, variant)
     return plan._replace(
         merge=Launch(gpu, merger, (batch * heads, 1, 1), splits=grid[0], head_dim=head_dim),
         new_workspace=layout.allocator(

@@ -1,13 +1,26 @@
 """Which variant runs attention, and into how many parts it cuts the cache."""
 
+import functools
+
 from .devices import Gpu
 from .drivers import Grid
 from .launch import ceil_div
-from .manifest import Variant
+from .manifest import Manifest, Variant
 from .plans import forced
 from .problem import workspace_cap
 
 _UNSPLIT_SLOTS = 384  # up to here, more turns of the loop usually cost less than the launch that merges the parts
+
+
+# Cached, because a cache that grows by a token needs a new plan at every step.
+@functools.cache
+def attention_variants(manifest: Manifest, dtype: str | None, head_dim: int) -> list[Variant]:
+    return [v for v in manifest.select(dtype=dtype) if v.kernel == "decode_attention" and head_dim <= v.params["width"]]
+
+
+@functools.cache
+def merger_for(manifest: Manifest, variant: Variant) -> Variant:
+    return manifest.only("merge_attention", dtype=variant.params["dtype"])
 
 
 def workspace_bytes(rows: int, head_dim: int, splits: int) -> int:
@@ -28,7 +41,7 @@ def choose_attention(
     # That launch is cheapest when it starts early, on a GPU that is all but idle. Wide heads then split sooner.
     idle = gpu.manifest.pdl and forced.pdl and 4 * batch * tiles <= gpu.units
     if capacity > (_UNSPLIT_SLOTS * 64 // variant.params["width"] if idle else _UNSPLIT_SLOTS):
-        most = gpu.manifest.only("merge_attention", dtype=variant.params["dtype"]).params["splits"]
+        most = merger_for(gpu.manifest, variant).params["splits"]
         splits = max(1, min(steps, most, gpu.units * variant.blocks_per_unit // (batch * tiles)))
     while workspace_bytes(batch * cache_heads * group, head_dim, splits) > workspace_cap():
         splits -= 1

@@ -12,7 +12,7 @@ from skinny_kernels.runtime.plans import force
 
 from ..conftest import SMOLLM2
 from ..support import paths
-from .test_decoding import step_by_step
+from .decoding import step_by_step
 
 pytestmark = pytest.mark.slow
 LAYERS = (0, 11, 29)  # layer 11 makes the largest activations, and layer 29 is given them

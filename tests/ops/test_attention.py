@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from hypothesis import given
@@ -7,6 +9,7 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 import skinny_kernels as sk
 from skinny_kernels.tools.samples import Attention
 
+from ..simulator.posing import pose_as
 from ..support import bits, laid_out, layouts, paths
 
 NAMES = ("q", "k", "v", "key_cache", "value_cache", "cos", "sin")
@@ -69,6 +72,13 @@ def test_a_position_outside_the_cache(device, slots, outside):
     result = sk.decode_attention(*case.tensors, **case.options)
     assert result[0].isfinite().all() and result[1].isnan().all()
     assert all(torch.equal(cache[1], old[1]) for cache, old in zip(case.tensors[3:5], before, strict=True))
+
+
+def test_k_may_be_in_its_slot_already(gpu):
+    apart, inside = (Attention.make(gpu, "bf16", (1, 17, 1, 9, 64, 64), False).tensors for _ in range(2))
+    inside[1] = inside[3][:, :, -1].copy_(inside[1])
+    with pose_as("gfx942", order=0) if gpu.type == "cpu" else contextlib.nullcontext():  # one block after another
+        assert torch.equal(sk.decode_attention(*inside), sk.decode_attention(*apart))
 
 
 def test_the_workspace_is_held_to_the_cap(gpu, guarded, monkeypatch):

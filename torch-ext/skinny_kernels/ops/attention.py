@@ -152,6 +152,7 @@ class _Plan(NamedTuple):
     merge: Launch | None = None
     new_workspace: Any = None
     copies: tuple[int, ...] = ()  # positions of the arguments that must be made dense first; never a cache
+    reach: int = 0  # bytes that the key cache spans
 
 
 def _run(*args: Any) -> Tensor:
@@ -160,9 +161,11 @@ def _run(*args: Any) -> Tensor:
     if plan is None:
         _check(*args)
         plan = remember(key, _plan(_Call(*args)))
-    route, launch, new_output, merge, new_workspace, copies = plan
+    route, launch, new_output, merge, new_workspace, copies, reach = plan
     if copies:
         return _run(*(layout.dense_copy(arg) if i in copies else arg for i, arg in enumerate(args)))
+    if launch is not None and 0 <= args[1].data_ptr() - args[3].data_ptr() < reach:
+        return _run(args[0], layout.dense_copy(args[1]), *args[2:])  # the append might overwrite k before it is read
     if (recorders or launch is None) and args[0].numel():
         take(route, args[0].device)
     if launch is None:
@@ -240,6 +243,8 @@ def _plan(c: _Call) -> _Plan:
     plan = _Plan(
         Route(name, "kernel", f"{variant.name}, {grid[0]} parts"), launch, layout.allocator(c.q.shape, dtype, device)
     )
+    last = (batch - 1) * batch_stride + (groups - 1) * head_stride + (capacity - 1) * slot_stride
+    plan = plan._replace(reach=2 * (last + head_dim))
     if grid[0] == 1:
         return plan
     merger = merger_for(gpu.manifest, variant)

@@ -1,0 +1,110 @@
+"""Small models of the fused families, and ways to decode with them."""
+
+import copy
+
+import torch
+from transformers import LogitsProcessor, StoppingCriteria
+
+import skinny_kernels as sk
+from skinny_kernels.models import caches
+
+from .test_swap import tiny
+
+LONGROPE = {"rope_type": "longrope", "rope_theta": 100.0, "short_factor": [1.0] * 8, "long_factor": [3.0] * 8}
+LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
+MODELS = {
+    "llama": ("llama", {}),
+    "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
+    "llama3 rope": ("llama", {"rope_parameters": {"rope_type": "llama3", "rope_theta": 100.0, **LLAMA3}}),
+    "yarn": ("qwen3", {"rope_parameters": {"rope_type": "yarn", "rope_theta": 100.0, "factor": 4.0}}),
+    "dynamic rope": (
+        "llama",
+        {
+            "rope_parameters": {"rope_type": "dynamic", "rope_theta": 100.0, "factor": 4.0},
+            "max_position_embeddings": 12,
+        },
+    ),
+    "mistral": ("mistral", {"sliding_window": 8}),
+    "mistral, short window": ("mistral", {"sliding_window": 3}),
+    "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
+    "qwen3": ("qwen3", {}),
+    "phi3": ("phi3", {"eos_token_id": 2}),
+    "phi3, longrope": (
+        "phi3",
+        {
+            "eos_token_id": 2,
+            "rope_parameters": LONGROPE,
+            "original_max_position_embeddings": 12,
+            "max_position_embeddings": 48,
+        },
+    ),
+}
+PROMPTS = torch.tensor([[5, 9, 3, 77, 31, 8], [0, 0, 0, 14, 15, 92], [0, 65, 35, 89, 79, 32]])
+
+
+def pair(name="llama", device="cpu", dtype=torch.float32):
+    """A stock model and an accelerated copy."""
+    family, more = copy.deepcopy(MODELS[name])
+    stock = tiny(family, device, dtype, **more)
+    ours = copy.deepcopy(stock)
+    assert sk.accelerate(ours).unfused is None
+    return stock, ours
+
+
+def generate(model, rows=3, prompts=PROMPTS, **options):
+    prompts = prompts[:rows].to(model.device)
+    options = {"max_new_tokens": 12, "eos_token_id": None, "attention_mask": (prompts != 0).long()} | options
+    torch.manual_seed(1)
+    return model.generate(prompts, **options)
+
+
+def cache_of(output):
+    return next((name, output[name]) for name in caches.NAMES if name in output)
+
+
+ALL = {"return_dict_in_generate": True, "output_logits": True, "output_scores": True}
+
+
+class Listener(LogitsProcessor):
+    """A streamer, a processor and a stopping rule, which log every call."""
+
+    def __init__(self, fail_at=None):
+        self.log, self.fail_at = [], fail_at
+        self.options = {"streamer": self, "logits_processor": [self], "stopping_criteria": [Stop(self.log)]}
+
+    def put(self, tokens):
+        self.log.append(("put", tokens.tolist()))
+
+    def end(self):
+        self.log.append("end")
+
+    def __call__(self, input_ids, scores):
+        if input_ids.shape[1] == self.fail_at:
+            raise KeyboardInterrupt
+        self.log.append(("process", input_ids.tolist()))
+        return scores
+
+
+class Stop(StoppingCriteria):
+    def __init__(self, log):
+        self.log = log
+
+    def __call__(self, input_ids, scores):
+        self.log.append(("stop", input_ids.tolist()))
+        return input_ids.shape[1] >= 14 - torch.arange(len(input_ids), device=input_ids.device)
+
+
+@torch.no_grad()
+def step_by_step(model, tokens, first=6):
+    """The logits of each step after the first `first` tokens, with the same tokens fed whatever they are."""
+    tokens = tokens.to(model.device)
+    mask = (tokens != 0).long()
+    output, logits = model(tokens[:, :first], attention_mask=mask[:, :first]), []
+    for i in range(first, tokens.shape[1]):
+        output = model(tokens[:, i : i + 1], attention_mask=mask[:, : i + 1], **dict([cache_of(output)]))
+        logits.append(output.logits.float())
+    return torch.cat(logits, 1)
+
+
+def continued(count):
+    return torch.cat((PROMPTS, torch.randint(1, 128, (3, count))), 1)

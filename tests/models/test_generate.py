@@ -1,0 +1,209 @@
+"""The rules of the `generate` loop and the fused step, where results are exact: in fp32, on the ops' references."""
+
+import copy
+import gc
+import pickle
+import weakref
+
+import pytest
+import torch
+
+import skinny_kernels as sk
+from skinny_kernels.models import caches, decoder, generation
+
+from ..simulator.posing import without_graphs
+from .decoding import ALL, MODELS, PROMPTS, Listener, cache_of, continued, generate, pair, step_by_step
+
+
+@pytest.fixture
+def references(monkeypatch):
+    """Fuses on the CPU, with short stretches. Yields the number of steps that each stretch made."""
+    counts, replay = [], generation._replay
+    monkeypatch.setattr(decoder, "require_kernels", lambda *args: None)
+    monkeypatch.setattr(generation, "STRETCH", 5)
+    monkeypatch.setattr(generation, "_replay", lambda *args: counts.append(replay(*args)) or counts[-1])
+    with without_graphs():
+        yield counts
+
+
+def assert_same(got, expected):
+    assert torch.equal(got.sequences, expected.sequences)
+    torch.testing.assert_close(got.logits, expected.logits, atol=2e-4, rtol=2e-4)
+    torch.testing.assert_close(got.scores, expected.scores, atol=2e-4, rtol=2e-4)
+    ours, theirs = cache_of(got)[1], cache_of(expected)[1]
+    assert ours.get_seq_length() == theirs.get_seq_length()
+    torch.testing.assert_close(*([(a.keys, a.values) for a in c.layers] for c in (ours, theirs)), atol=2e-4, rtol=2e-4)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize("rows", [1, 3])
+def test_generate_equals_stock(references, name, rows):
+    stock, ours = pair(name)
+    for count in (12, 1, 3):
+        assert_same(*(generate(model, rows, max_new_tokens=count, **ALL) for model in (ours, stock)))
+    assert references[0] == 5
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"do_sample": True, "top_k": 20, "top_p": 0.9, "temperature": 2.0},
+        {"do_sample": True, "num_return_sequences": 2},
+        {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[7], [9, 11]]},
+        {"eos_token_id": list(range(0, 128, 3))},
+        {"eos_token_id": list(range(100)), "min_new_tokens": 6},
+        {"prefill_chunk_size": 4},
+        {"prefix_allowed_tokens_fn": lambda row, tokens: [len(tokens), row + 50]},
+    ],
+)
+def test_options_equal_stock(references, options):
+    stock, ours = pair()
+    expected = generate(stock, **options, **ALL)
+    state = torch.random.get_rng_state()
+    assert_same(generate(ours, **options, **ALL), expected)
+    assert sum(references) == len(expected.logits) - 1 and torch.equal(torch.random.get_rng_state(), state)
+
+
+def test_callbacks_see_what_they_see_in_stock(references):
+    listeners = Listener(), Listener()
+    results = [generate(model, **listener.options) for model, listener in zip(pair(), listeners, strict=True)]
+    assert torch.equal(*results) and listeners[0].log == listeners[1].log and sum(references) == 7
+
+
+def test_a_conversation_continues_from_its_cache(references):
+    def converse(model):
+        first = generate(model, **ALL)
+        longer = torch.cat((first.sequences, PROMPTS[:, -2:]), 1)
+        mask = torch.cat((PROMPTS != 0, torch.ones_like(longer[:, 6:])), 1)
+        return generate(model, prompts=longer, attention_mask=mask, **ALL, **dict([cache_of(first)]))
+
+    assert_same(*map(converse, pair("qwen2")))
+    assert sum(references) == 22
+
+
+def test_embeddings_as_the_prompt(references):
+    def run(model):
+        return model.generate(
+            inputs_embeds=model.model.embed_tokens(PROMPTS[:1]), max_new_tokens=8, min_new_tokens=8, **ALL
+        )
+
+    assert_same(*map(run, pair()))
+    assert sum(references) == 7
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"num_beams": 2},
+        {"prompt_lookup_num_tokens": 2, "rows": 1},
+        {"output_hidden_states": True, "return_dict_in_generate": True},
+        {"output_attentions": True, "return_dict_in_generate": True},
+        {"use_cache": False},
+        {"cache_implementation": "static"},
+    ],
+)
+def test_other_modes_take_the_stock_loop(references, options):
+    models = pair()
+    for model in models:
+        model.set_attn_implementation("eager")
+    expected, got = (generate(model, **options) for model in models)
+    if "return_dict_in_generate" in options:
+        expected, got = ({key: value for key, value in o.items() if key not in caches.NAMES} for o in (expected, got))
+    torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
+    assert not references
+    generate(models[1])  # recording outputs leaves hooks behind, which are idle
+    assert references
+
+
+class Adapter(torch.nn.Module):
+    def __init__(self, base):
+        super().__init__()
+        self.base = base
+
+    def forward(self, x):
+        return self.base(x) + x[..., :1]
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.model.layers[1].register_forward_hook(lambda module, args, output: -output),
+        lambda model: model.model.layers[0].mlp.act_fn.register_forward_pre_hook(lambda module, args: 2 * args[0]),
+        lambda model: model.model.embed_tokens.register_forward_hook(lambda module, args, output: -output),
+        lambda model: model.register_forward_hook(lambda module, args, output: output.logits.neg_() is None or None),
+        lambda model: setattr(attention := model.model.layers[0].self_attn, "v_proj", Adapter(attention.v_proj)),
+        lambda model: setattr(model.model.norm, "forward", lambda x: -x),
+    ],
+)
+def test_later_hooks_and_adapters_apply(references, change):
+    stock, ours = pair()
+    before = generate(ours)
+    references.clear()
+    for model in (stock, ours):
+        change(model)
+    assert torch.equal(generate(ours), generate(stock)) and not torch.equal(generate(stock), before)
+    assert not references
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: layer.mlp.up_proj.weight.data.neg_(),
+        lambda layer: setattr(layer.mlp.up_proj, "weight", torch.nn.Parameter(-layer.mlp.up_proj.weight)),
+        lambda layer: setattr(layer.mlp.down_proj, "bias", torch.nn.Parameter(torch.ones(64))),
+        lambda layer: setattr(layer.input_layernorm, "variance_epsilon", 5.0),
+        lambda layer: setattr(layer.self_attn, "scaling", -1.0),
+        lambda layer: setattr(layer.self_attn.config, "num_hidden_layers", 1),
+    ],
+)
+def test_later_edits_apply(references, change):
+    stock, ours = pair()
+    before = generate(ours)
+    for model in (stock, ours):
+        change(model.model.layers[0])
+    assert torch.equal(generate(ours), generate(stock)) and not torch.equal(generate(stock), before)
+    assert sum(references) == 22
+
+
+def test_a_written_weight_is_no_longer_read_early(references):
+    _, ours = pair()
+    assert decoder.Decoder(ours).layers[0].down.keywords["static_weight"]
+    ours.model.layers[0].mlp.down_proj.weight.detach().mul_(2)
+    assert not decoder.Decoder(ours).layers[0].down.keywords["static_weight"]
+
+
+def test_old_weights_are_let_go(references):
+    _, ours = pair(dtype=torch.bfloat16)
+    generate(ours, max_new_tokens=2)
+    old = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)
+    sk.accelerate(ours, weights="fp8")
+    assert old() is None
+    new = weakref.ref(ours.model.layers[0].mlp.up_proj.weight)
+    del ours
+    gc.collect()
+    assert new() is None
+
+
+@pytest.mark.parametrize("name", MODELS)
+def test_an_eager_step_equals_stock(references, name):
+    tokens = continued(10)
+    with sk.record_paths() as routes:
+        expected, got = (step_by_step(model, tokens) for model in pair(name))
+    torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
+    assert sum(count for route, count in routes.items() if route.op == "decode_attention") == 20
+
+
+def test_restore_and_copies(references):
+    stock, ours = pair()
+    assert type(ours).__name__ == "LlamaForCausalLM" and isinstance(ours, type(stock))
+    assert pickle.loads(pickle.dumps(ours.__reduce_ex__(2)[1]))[0] is type(stock)
+    assert torch.equal(generate(copy.deepcopy(ours)), generate(stock))
+    sk.restore(ours)
+    assert type(ours) is type(stock) and torch.equal(generate(ours), generate(stock)) and not references
+
+
+def test_a_model_inside_a_wrapper(references):
+    stock, ours = pair()
+    sk.restore(wrapper := Adapter(ours))
+    assert type(ours) is type(stock) and sk.accelerate(wrapper).unfused is None
+    assert torch.equal(generate(ours), generate(stock)) and references

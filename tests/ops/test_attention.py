@@ -92,6 +92,10 @@ def test_other_widths_fall_back(gpu, may_fall_back):
     assert paths(routes) == {"fallback"}
 
 
+def test_no_rope(device):
+    assert Attention.make(device, "bf16", (2, 3, 2, 9, 64, 0), False).error(sk.decode_attention) <= 1
+
+
 def test_no_sequences(device):
     assert sk.decode_attention(*(t[:0] for t in make(device).tensors)).shape == (0, 6, 64)
 

@@ -189,7 +189,9 @@ def has_kernel(gpu: devices.Gpu, dtype: torch.dtype, head_dim: int, turned: int)
 
 
 def _strides(tensor: Tensor) -> list[int]:
-    return [stride * (size > 1) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return [
+        stride * (size > 1 and tensor.numel() > 0) for size, stride in zip(tensor.shape, tensor.stride(), strict=True)
+    ]
 
 
 def _aligned(tensor: Tensor) -> bool:
@@ -213,7 +215,7 @@ def _plan(c: _Call) -> _Plan:
     ):
         return _Plan(Route(name, "fallback", "the caches differ in their strides, or are not aligned to 16 bytes"))
     usable = [_aligned(t) and _strides(t)[1] == head_dim * (t.shape[1] > 1) for t in c[:3]]
-    usable += [True, True, layout.rows_aligned(c.cos), layout.rows_aligned(c.sin), True]
+    usable += [True, True, *(t.numel() == 0 or layout.rows_aligned(t) for t in (c.cos, c.sin)), True]
     usable += [layout.row_stride(c.mask) is not None, layout.rows_aligned(c.q_norm), layout.rows_aligned(c.k_norm)]
     if not all(usable):
         return _Plan(Route(name, "kernel", "after a copy"), copies=tuple(i for i, ok in enumerate(usable) if not ok))

@@ -10,12 +10,14 @@ from .ops.compat import residual_rms, skinny_gemm, swiglu
 from .ops.linear import linear
 from .ops.norm import rms_norm, rms_norm_fp8
 from .ops.quantize import quantize_fp8
+from .ops.quantized_weight import QuantizedWeight, quantize_weight
 from .runtime.devices import fp8_dtype
 from .runtime.paths import record_paths
 from .tools.checking import check
 from .tools.tuning import tune
 
 __all__ = [
+    "QuantizedWeight",
     "accelerate",
     "check",
     "decode_attention",
@@ -24,6 +26,7 @@ __all__ = [
     "linear",
     "load",
     "quantize_fp8",
+    "quantize_weight",
     "record_paths",
     "residual_rms",
     "restore",

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..ops.fp8_formats import FN
 from .formats import SCALE_NAMES, UNUSED_NAMES, Layout, scale_shapes, unreadable
 from .matching import match
-from .quantized import FN, QuantizedLinear
+from .quantized import QuantizedLinear
 from .quantizing import weights_read_by_parents
 
 

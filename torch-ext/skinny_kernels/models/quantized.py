@@ -8,11 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from .. import layers
+from ..ops.fp8_formats import FN, FNUZ, NEGATIVE_ZERO, to_fn, to_native
 from ..ops.linear import linear
 from ..runtime import devices
-
-FN, FNUZ = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-_NEGATIVE_ZERO = 0x80  # in e4m3fn. In e4m3fnuz this byte is NaN, and every other has half the value.
 
 
 class QuantizedLinear(nn.Module):
@@ -45,10 +43,7 @@ class QuantizedLinear(nn.Module):
 
     def operands(self) -> tuple[Tensor, Tensor | None, Tensor]:
         """(weight, bias, weight_scale), as `linear` takes them. They are copies unless the layer is in native form."""
-        weight: Tensor = self.weight
-        scale = getattr(self, self._scale_name)
-        if weight.dtype != devices.fp8_dtype(weight.device):
-            weight, scale = _to_fnuz(weight, scale) if weight.dtype == FN else _to_fn(weight, scale)
+        weight, scale = to_native(self.weight, getattr(self, self._scale_name))
         return weight, self.bias, scale if scale.dtype == torch.float32 else scale.float()
 
     def forward(self, input: Tensor) -> Tensor:
@@ -68,7 +63,7 @@ class QuantizedLinear(nn.Module):
         if self.weight.is_meta:
             return
         if self.weight.dtype == FN and devices.fp8_dtype(self.weight.device) == FNUZ:
-            self._negative_zeros = (self.weight.view(torch.uint8).flatten() == _NEGATIVE_ZERO).nonzero()[:, 0].cpu()
+            self._negative_zeros = (self.weight.view(torch.uint8).flatten() == NEGATIVE_ZERO).nonzero()[:, 0].cpu()
         elif self.weight.dtype != devices.fp8_dtype(self.weight.device):
             self._make_stored()
         weight, _, scale = self.operands()
@@ -89,11 +84,11 @@ class QuantizedLinear(nn.Module):
         weight: Tensor = self.weight
         scale = getattr(self, self._scale_name)
         if weight.dtype == FNUZ:
-            weight, scale = _to_fn(weight, scale)
+            weight, scale = to_fn(weight, scale)
             if self._negative_zeros is not None and len(self._negative_zeros) and not weight.is_meta:
                 # On the CPU, or saving would need room on the GPU for a second model.
                 data = weight.view(torch.uint8).flatten().to("cpu", copy=True)
-                data[self._negative_zeros[data[self._negative_zeros] == 0]] = _NEGATIVE_ZERO
+                data[self._negative_zeros[data[self._negative_zeros] == 0]] = NEGATIVE_ZERO
                 weight = data.view(FN).view(weight.shape)
         return weight, scale.to(self._stored_scale_dtype)
 
@@ -128,13 +123,3 @@ class QuantizedLinear(nn.Module):
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         return f"{sizes}, bias={self.bias is not None}, weight={self.weight.dtype}"
-
-
-def _to_fnuz(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    data = weight.view(torch.uint8)
-    return data.masked_fill(data == _NEGATIVE_ZERO, 0).view(FNUZ), scale.float() * 2
-
-
-def _to_fn(weight: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """Exact, because nothing here makes an e4m3fnuz value above 224, whose byte would be NaN in e4m3fn."""
-    return weight.view(FN), scale / 2

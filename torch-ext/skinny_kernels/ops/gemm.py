@@ -43,6 +43,10 @@ def _check_operands(x_name: str, x: Tensor, name: str, weight: Tensor, split_k: 
             f"{name} has shape {tuple(weight.shape)}, but it must be (N, {x.shape[-1]}), as in nn.Linear, "
             f"to match the last dimension of {x_name}"
         )
+    check_split_k(split_k)
+
+
+def check_split_k(split_k: int | None) -> None:
     if split_k is not None and (not isinstance(split_k, (int, torch.SymInt)) or split_k < 1):
         raise ValueError(f"split_k is {split_k!r}, but it must be a positive integer or None")
 
@@ -66,11 +70,15 @@ def check_gemm(
         if scale is not None:
             rows = x.shape[:-1] if name == "x" else ((weight.shape[0] + 127) // 128,)
             check_scale(f"{name}_scale", scale, x.device, tensor.shape[:-1], (*rows, (x.shape[-1] + 127) // 128))
+    check_result(x, weight.shape[0], bias, out_dtype)
+
+
+def check_result(x: Tensor, n: int, bias: Tensor | None, out_dtype: torch.dtype | None) -> None:
     if out_dtype is not None and out_dtype not in FLOATS:
         raise TypeError(f"out_dtype is {out_dtype}, but it must be torch.bfloat16, torch.float16 or torch.float32")
     if bias is not None:
         check_tensor("bias", bias, x.device)
-        check_shape("bias", bias, weight.shape[:1])
+        check_shape("bias", bias, (n,))
         dtype = _result_dtype(x, bias, out_dtype)
         if bias.dtype not in FLOATS or bias.dtype not in (x.dtype, dtype, torch.float32):
             raise TypeError(f"bias is {bias.dtype} but the result is {dtype}; convert it with .to({dtype})")
@@ -104,7 +112,7 @@ def _reference(
     return (y if bias is None else y + bias).to(dtype).contiguous()
 
 
-def _addend(output: Tensor | None, bias: Tensor | None) -> Tensor | None:
+def addend(output: Tensor | None, bias: Tensor | None) -> Tensor | None:
     if output is None or bias is None:
         return bias if output is None else output
     return output.to(torch.promote_types(output.dtype, torch.float32)) + bias
@@ -153,7 +161,7 @@ def _run(
     if launch is None and vendor is None:
         if x.numel() and weight.numel():
             take(route, x.device)
-        return _reference(x, weight, _addend(output, bias), x_scale, weight_scale, out_dtype)
+        return _reference(x, weight, addend(output, bias), x_scale, weight_scale, out_dtype)
     if recorders:
         take(route, x.device)
     if vendor is not None:
@@ -200,10 +208,10 @@ def _reference_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, spl
 
 def _run_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
     _check_add(x, weight, output, scale, split_k)
-    _finish(output, _run(x, weight, None, scale, None, output.dtype, False, split_k, output))
+    write_back(output, _run(x, weight, None, scale, None, output.dtype, False, split_k, output))
 
 
-def _finish(output: Tensor, result: Tensor) -> None:
+def write_back(output: Tensor, result: Tensor) -> None:
     if result is output:
         torch._C._increment_version((output,))
     else:
@@ -222,17 +230,21 @@ linear_add = register(
 
 def _check_residual(x: Tensor, weight: Tensor, residual: Tensor, *args: Any) -> None:
     bias, x_scale, weight_scale, static_weight, split_k = args
-    check_tensor("x", x)
+    check_gemm(x, weight, None, x_scale, weight_scale, None, static_weight, split_k)
+    check_residual(x, weight.shape[0], residual, bias)
+
+
+def check_residual(x: Tensor, n: int, residual: Tensor, bias: Tensor | None) -> None:
     check_tensor("residual", residual, x.device)
     check_rows("residual", residual)
-    check_gemm(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k)
-    check_shape("residual", residual, (*x.shape[:-1], weight.shape[0]))
+    check_result(x, n, bias, residual.dtype)
+    check_shape("residual", residual, (*x.shape[:-1], n))
     check_writable("residual", residual)
 
 
 def _reference_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
     # Autograd keeps x, which may be the residual itself.
-    residual.copy_(_reference(x.clone(), weight, _addend(residual, bias), args[0], args[1], residual.dtype))
+    residual.copy_(_reference(x.clone(), weight, addend(residual, bias), args[0], args[1], residual.dtype))
 
 
 def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
@@ -246,7 +258,7 @@ def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | No
         return
     if x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
         x = x.clone()  # one block may write the residual while another still reads x
-    _finish(residual, _run(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k, residual))
+    write_back(residual, _run(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k, residual))
 
 
 linear_residual = register(

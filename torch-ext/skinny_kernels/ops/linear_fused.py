@@ -36,13 +36,17 @@ def check_fused(
     x: Tensor, norm_weight: Tensor | None, *args: Any, x_scale: Any = None, out_dtype: Any = None, split_k: Any = None
 ) -> None:
     parts, (eps, swiglu, static_weight) = _parts(args), args[9:]
+    for weight, bias, scale in parts:
+        check_gemm(x, weight, bias, x_scale, scale, out_dtype, static_weight, split_k)
+    check_fusion(x, norm_weight, eps, [weight.shape[0] for weight, _, _ in parts], swiglu)
+
+
+def check_fusion(x: Tensor, norm_weight: Tensor | None, eps: float, sizes: Sequence[int], swiglu: bool) -> None:
+    """The norm before, and SwiGLU after, weights that have `sizes` rows."""
     if norm_weight is not None:
         check_rows("x", x)
         check_matches("norm_weight", norm_weight, x, x.shape[-1:])
-        check_norm(x, None, norm_weight, eps, 0.0, static_weight)
-    for weight, bias, scale in parts:
-        check_gemm(x, weight, bias, x_scale, scale, out_dtype, static_weight, split_k)
-    sizes = [weight.shape[0] for weight, _, _ in parts]
+        check_norm(x, None, norm_weight, eps, 0.0, False)
     if swiglu and not (sizes[0] % 2 == 0 if len(sizes) == 1 else len(sizes) == 2 and sizes[0] == sizes[1]):
         raise ValueError(
             f"weight has {sizes} rows, but swiglu needs (gate, up) with equal numbers, or one with an even number"
@@ -56,8 +60,11 @@ def composed(
     if norm_weight is not None:
         x = rms_norm(x, norm_weight, eps, static_weight=static_weight)
     ys = [gemm(x, w, bias, x_scale, scale, out_dtype, static_weight, split_k) for w, bias, scale in _parts(args)]
-    if not swiglu:
-        return ys
+    return gated(ys) if swiglu else ys
+
+
+def gated(ys: Sequence[Tensor]) -> list[Tensor]:
+    """SwiGLU of (gate, up), or of one result that holds both."""
     return [silu_mul(ys[0]) if len(ys) == 1 else silu_mul_apart(*ys)]
 
 

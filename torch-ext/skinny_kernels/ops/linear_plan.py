@@ -11,10 +11,11 @@ from ..runtime import devices
 from ..runtime.gemm_choice import choose_gemm
 from ..runtime.launch import Launch, ceil_div
 from ..runtime.paths import Route
-from ..runtime.problem import Choice, Problem
+from ..runtime.problem import Choice, Problem, workspace_cap
 from . import layout, linear_vendor
 
 MOST_ROWS = 64
+SLICED = Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices")
 
 
 class Plan(NamedTuple):
@@ -83,9 +84,10 @@ def plan_linear(
         return Plan(Route("linear", "kernel", "after a copy"), copies=tuple(i for i, ok in enumerate(usable) if not ok))
     if layout.in_blocks(weight_scale, weight):
         weight_scales = weight_scales._replace(shift=7)  # 128 rows share a scale
-    if m > MOST_ROWS and output is None and linear_vendor.can_dequantize(x, weight, bias, dtype):
-        sliced = linear_vendor.Dequantizing(gpu, x, x_scales, weight, weight_scales, dtype)
-        return Plan(Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices"), vendor=sliced)
+    if m > MOST_ROWS and output is None and problem.weight == "fp8" and linear_vendor.can_dequantize(x, bias, dtype):
+        operands = [(weight, weight_scales), (x, x_scales)][: 1 + (problem.dtype == "fp8")]
+        slices = [linear_vendor.fp8_slices(gpu, *each, dtype, workspace_cap() // len(operands)) for each in operands]
+        return Plan(SLICED, vendor=linear_vendor.Dequantizing(x, dtype, *slices))
 
     out_stride = n if output is None else layout.row_stride(output) or 0
     choice = choose_gemm(gpu, problem, out_stride, split_k, has_vendor=vendor is not None)

@@ -56,39 +56,59 @@ def _scaled_mm(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | Non
     return torch._scaled_mm(rows, weight.t(), a, b, bias, out_dtype=dtype).view(*x.shape[:-1], -1)
 
 
-def can_dequantize(x: Tensor, weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
+def can_dequantize(x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
     """Whether `Dequantizing` gives this result. If not, the kernels take any number of rows."""
     return (
-        weight.dtype in FP8_LIMITS
-        and dtype in (_HALVES if x.dtype in FP8_LIMITS else (x.dtype,))
+        dtype in (_HALVES if x.dtype in FP8_LIMITS else (x.dtype,))
         and (bias is None or bias.dtype == dtype)
-        and 2 * weight.shape[1] <= workspace_cap() // 16
+        and 2 * x.shape[-1] <= workspace_cap() // 16
     )
 
 
-class Dequantizing:
-    """torch's 16-bit GEMM on FP8 operands, each turned into 16 bits a slice at a time, within the workspace cap."""
+class Slices:
+    """Yields (rows, those rows in 16 bits) of a quantised matrix, reusing one buffer of at most `room` bytes."""
 
     def __init__(
-        self,
-        gpu: Gpu,
-        x: Tensor,
-        x_scales: layout.ScaleStrides,
-        weight: Tensor,
-        weight_scales: layout.ScaleStrides,
-        dtype: torch.dtype,
+        self, gpu: Gpu, kernel: str, shape: tuple[int, int], dtype: torch.dtype, q: Tensor, room: int, **values: int
     ) -> None:
-        self.new_output = layout.allocator((*x.shape[:-1], len(weight)), dtype, x.device)
-        room = workspace_cap() // (2 if x.dtype in FP8_LIMITS else 1)
-        self.weight_slices = Slices(gpu, weight, weight_scales, dtype, room)
-        self.x_slices = Slices(gpu, x, x_scales, dtype, room) if x.dtype in FP8_LIMITS else None
+        variant = gpu.manifest.only(kernel, dtype=layout.KERNEL_DTYPES[dtype])
+        (self.total, width), tile = shape, variant.params["rows"]
+        # Whole tiles, of 8 rows or more, keep each slice of the output aligned.
+        step = min(self.total, room // (2 * width) // tile * tile)
+        self.new_buffer = layout.allocator((step, width), dtype, q.device)
+        self.launches = []
+        for first in range(0, self.total, step):
+            rows = min(step, self.total - first)
+            grid = ceil_div(rows, tile), ceil_div(width, variant.params["block"]), 1
+            launch = Launch(gpu, variant, grid, first_row=first, rows=rows, width=width, **values)
+            self.launches.append((first, rows, launch))
+
+    def __call__(self, q: Tensor, scale: Tensor) -> Iterator[tuple[slice, Tensor]]:
+        buffer = self.new_buffer()
+        for first, rows, launch in self.launches:
+            launch(q.data_ptr(), scale.data_ptr(), buffer.data_ptr())
+            yield slice(first, first + rows), buffer[:rows]
+
+
+def fp8_slices(gpu: Gpu, q: Tensor, scales: layout.ScaleStrides, dtype: torch.dtype, room: int) -> Slices:
+    values = {f"scale_{name}": value for name, value in scales._asdict().items()}
+    shape = math.prod(q.shape[:-1]), q.shape[-1]
+    return Slices(gpu, "dequantize", shape, dtype, q, room, q_stride=layout.row_stride(q) or 0, **values)
+
+
+class Dequantizing:
+    """torch's 16-bit GEMM on quantised operands, each turned into 16 bits a slice at a time."""
+
+    def __init__(self, x: Tensor, dtype: torch.dtype, weight_slices: Slices, x_slices: Slices | None = None) -> None:
+        self.new_output = layout.allocator((*x.shape[:-1], weight_slices.total), dtype, x.device)
+        self.weight_slices, self.x_slices = weight_slices, x_slices
 
     def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Any, weight_scale: Any) -> Tensor:
         if self.x_slices is None and len(self.weight_slices.launches) == 1:
             ((_, whole),) = self.weight_slices(weight, weight_scale)
             return _linear(x, whole, bias)  # the usual prefill, which the host's time bounds
         result = self.new_output()
-        out = result.view(-1, len(weight))
+        out = result.view(-1, self.weight_slices.total)
         for columns, w in self.weight_slices(weight, weight_scale):
             parts = self.x_slices(x, x_scale) if self.x_slices else [(slice(None), x.flatten(0, -2))]
             for rows, a in parts:
@@ -98,27 +118,3 @@ class Dequantizing:
                     torch.addmm(bias[columns], a, w.t(), out=out[rows, columns])
             del a  # its buffer, before the next one is made
         return result
-
-
-class Slices:
-    """Yields (rows, those rows in 16 bits) of an FP8 matrix, reusing one buffer of at most `room` bytes."""
-
-    def __init__(self, gpu: Gpu, q: Tensor, scales: layout.ScaleStrides, dtype: torch.dtype, room: int) -> None:
-        total, width = math.prod(q.shape[:-1]), q.shape[-1]
-        # Multiples of 8 rows keep each slice of the output aligned.
-        step = min(total, room // (2 * width) // 8 * 8)
-        self.new_buffer = layout.allocator((step, width), dtype, q.device)
-        variant = gpu.manifest.only("dequantize", dtype=layout.KERNEL_DTYPES[dtype])
-        values = {"q_stride": layout.row_stride(q) or 0, "width": width}
-        values |= {f"scale_{name}": value for name, value in scales._asdict().items()}
-        self.launches = []
-        for first in range(0, total, step):
-            rows = min(step, total - first)
-            grid = ceil_div(rows, variant.params["rows"]), ceil_div(width, variant.params["block"]), 1
-            self.launches.append((first, rows, Launch(gpu, variant, grid, first_row=first, rows=rows, **values)))
-
-    def __call__(self, q: Tensor, scale: Tensor) -> Iterator[tuple[slice, Tensor]]:
-        buffer = self.new_buffer()
-        for first, rows, launch in self.launches:
-            launch(q.data_ptr(), scale.data_ptr(), buffer.data_ptr())
-            yield slice(first, first + rows), buffer[:rows]

@@ -153,8 +153,8 @@ def _sum_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[flo
 def _dequantize_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     generator = torch.Generator(device).manual_seed(0)
     q, scale = samples.random(generator, "fp8", 131, 1040), samples.random_scale(generator, 2, 9)
-    slices = linear_vendor.Slices(gpu, q, layout.ScaleStrides(9, 1, 7), samples.HALVES[variant.params["dtype"]], 2**18)
-    for rows, values in slices(q, scale):
+    dtype = samples.HALVES[variant.params["dtype"]]
+    for rows, values in linear_vendor.fp8_slices(gpu, q, layout.ScaleStrides(9, 1, 7), dtype, 2**18)(q, scale):
         yield samples.error(values, real_values(q, scale, torch.float64, 128)[rows], 0.0)
 
 

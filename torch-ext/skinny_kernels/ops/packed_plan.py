@@ -1,0 +1,152 @@
+"""Decides how one `linear` call on integer weights runs."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..runtime import devices
+from ..runtime.launch import Launch, ceil_div
+from ..runtime.manifest import Variant
+from ..runtime.packed_choice import choose_packed
+from ..runtime.paths import Route
+from ..runtime.problem import workspace_cap
+from . import layout, linear_vendor, packing
+from .linear_plan import MOST_ROWS, SLICED, within_reach
+
+
+class Call(NamedTuple):
+    """The arguments of the op `linear_packed`."""
+
+    x: Tensor
+    norm_weight: Tensor | None
+    data_0: Tensor
+    data_1: Tensor | None
+    data_2: Tensor | None
+    scales_0: Tensor
+    scales_1: Tensor | None
+    scales_2: Tensor | None
+    bias_0: Tensor | None
+    bias_1: Tensor | None
+    bias_2: Tensor | None
+    sizes: Sequence[int]  # N of each weight
+    k: int
+    bits: int
+    group_size: int
+    out_dtype: torch.dtype | None
+    eps: float
+    swiglu: bool
+    static_weight: bool
+
+    def parts(self) -> list[tuple[Any, Any, Any, int]]:
+        """(data, scales, bias, N) of each weight."""
+        return [(self[2 + i], self[5 + i], self[8 + i], n) for i, n in enumerate(self.sizes)]
+
+    def only(self, data: Tensor, scales: Tensor, bias: Tensor | None, n: int) -> "Call":
+        """The plain product with one weight."""
+        return Call(
+            self.x, None, data, None, None, scales, None, None, bias, None, None, [n], *self[12:17], False, self[18]
+        )
+
+    def widths(self) -> Sequence[int]:
+        return [sum(self.sizes) // 2] if self.swiglu else self.sizes
+
+    def dtype(self) -> torch.dtype:
+        return self.x.dtype if self.out_dtype is None else self.out_dtype
+
+
+class Plan(NamedTuple):
+    # The first three change the call, which is then planned again: the norm as a launch of its own; one launch for
+    # each weight; dense copies of x, padded to whole 16-byte loads, and of the biases.
+    step: Literal["norm", "apart", "copy", "launch", "vendor", "fallback"]
+    route: Any = None
+    launch: Any = None
+    new_outputs: Sequence[Callable[[], Tensor]] = ()
+    halves: tuple[int, ...] = ()  # where one weight holds gate and up: bytes to the up half of its three tensors
+
+
+def plan_packed(c: Call, accumulate: bool) -> Plan:
+    gpu, m, parts = devices.gpu_of(c.x.device), math.prod(c.x.shape[:-1]), c.parts()
+    if gpu is None:
+        return _fallback(f"no binaries for {c.x.device}")
+    if (
+        c.x.dtype not in layout.KERNEL_DTYPES
+        or c.dtype() not in gpu.manifest.kinds
+        or m * c.k * max(c.sizes) == 0
+        or max(m << 11, *c.sizes, c.k << 8) >= 2**30  # what grids and 32-bit offsets reach
+    ):
+        return _fallback(f"no kernel for {c.x.dtype} x int{c.bits} -> {c.dtype()}, {m}x{max(c.sizes)}x{c.k}")
+    if not all(t.is_contiguous() and t.data_ptr() % 16 == 0 for part in parts for t in part[:2]):
+        return _fallback("the weight's words are not one run of memory that starts on a multiple of 16 bytes")
+
+    listed = gpu.manifest.select(dtype=layout.KERNEL_DTYPES[c.x.dtype], weight=f"int{c.bits}")
+    usable = [v for v in listed if v.params["group"] <= c.group_size and (v.params["block_n"] > 16 or not c.swiglu)]
+    if c.norm_weight is None:
+        usable = [v for v in usable if not v.params["norm"]]
+    else:
+        usable = [v for v in usable if v.params["norm"] and m <= v.params["block_m"]]
+    apart = (len(parts) > 1 or c.swiglu) and (
+        m > MOST_ROWS
+        or min(c.sizes) == 0
+        or len({None if bias is None else bias.dtype for _, _, bias, _ in parts}) > 1
+        or (c.swiglu and len(parts) == 1 and c.widths()[0] % packing.TILE > 0)
+    )
+    if c.norm_weight is not None and (apart or not usable or c.k % 8 or not layout.rows_aligned(c.norm_weight)):
+        return Plan("norm")
+    if apart:
+        return Plan("apart")
+    x_usable = layout.rows_aligned(c.x) and (within_reach(gpu, c.x) or c.x.is_contiguous())
+    if not x_usable or any(layout.row_stride(bias) is None for _, _, bias, _ in parts):
+        return Plan("copy")
+    if m > MOST_ROWS and linear_vendor.can_dequantize(c.x, c.bias_0, c.dtype()):
+        slices = packed_slices(gpu, c.data_0, (c.sizes[0], c.k), c.group_size, c.x.dtype, workspace_cap())
+        return Plan("vendor", SLICED, linear_vendor.Dequantizing(c.x, c.x.dtype, slices))
+    variant = choose_packed(gpu, usable, m, c.widths(), c.k, c.swiglu)
+    return _launch(gpu, variant, c, m, accumulate)
+
+
+def packed_slices(
+    gpu: devices.Gpu, data: Tensor, shape: tuple[int, int], group_size: int, dtype: torch.dtype, room: int
+) -> linear_vendor.Slices:
+    form = {"bits": data.shape[2] // 64, "group_shift": group_size.bit_length() - 1}
+    return linear_vendor.Slices(gpu, "dequantize_packed", shape, dtype, data, room, **form)
+
+
+def _fallback(reason: str) -> Plan:
+    return Plan("fallback", Route("linear", "fallback", reason))
+
+
+def _launch(gpu: devices.Gpu, variant: Variant, c: Call, m: int, accumulate: bool) -> Plan:
+    sizes = [*c.widths(), 0, 0]
+    tiles = [ceil_div(n, variant.params["block_n"] >> c.swiglu) for n in sizes]
+    launch = Launch(
+        gpu,
+        variant,
+        (sum(tiles), ceil_div(m, variant.params["block_m"]), 1),
+        x_stride=2 * (layout.row_stride(c.x) or 0),
+        m=m,
+        n_0=sizes[0],
+        n_1=sizes[1],
+        n_2=sizes[2],
+        first_tile_1=tiles[0],
+        first_tile_2=tiles[0] + tiles[1],
+        k=c.k,
+        group_shift=c.group_size.bit_length() - 1,
+        first_wave=gpu.units * variant.blocks_per_unit,
+        bias_kind=0 if c.bias_0 is None else gpu.manifest.kinds[c.bias_0.dtype],
+        out_kind=gpu.manifest.kinds[c.dtype()],
+        accumulate=accumulate,
+        swiglu=bool(c.swiglu),
+        static_weight=bool(c.static_weight),
+        eps=c.eps,
+    )
+    tensors = (c.data_0, c.scales_0, c.bias_0) if c.swiglu and len(c.sizes) == 1 else ()
+    return Plan(
+        "launch",
+        Route("linear", "kernel", variant.name),
+        launch,
+        [layout.allocator((*c.x.shape[:-1], n), c.dtype(), c.x.device) for n in c.widths()],
+        tuple(0 if t is None else t.nbytes // 2 for t in tensors),
+    )

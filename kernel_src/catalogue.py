@@ -6,12 +6,14 @@ from typing import NamedTuple
 from triton import JITFunction
 
 from .attention import decode_attention, merge_attention
+from .catalogue_packed import packed_variants
 from .compiler import Variant
 from .dequantize import dequantize
 from .gemm import gemm_skinny, sum_splits
 from .gemm_fused import gemm_fused
 from .gemm_sparse import sparse_variants
 from .gemm_staged import PRODUCER_WARPS
+from .occupancy import register_cap
 from .rowwise import rowwise
 from .targets import Target
 
@@ -139,7 +141,7 @@ AMD_FUSED_TILES = dict.fromkeys(HOPPER_FUSED_TILES, _AMD_FUSED)
 
 def catalogue(target: Target) -> list[Variant]:
     variants = [*_gemms(target), *sparse_variants(target), *_row_kernels(target)]
-    variants += [*_fused_gemms(target), *_attention(target)]
+    variants += [*_fused_gemms(target), *_attention(target), *packed_variants(target)]
     variants.append(Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128}))
     variants += [Variant(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
     return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("WEIGHT") == "fp8")]
@@ -154,22 +156,19 @@ def _gemms(target: Target) -> Iterator[Variant]:
         # Widening to fp16 is a quarter of the work of widening to bf16, and not worth doing early.
         plain = [t._replace(loop="direct") if t.loop == "early" else t for t in tiles[kind]]
         for tile in {t[:-1]: t for t in plain}.values() if dtype == "fp16" else tiles[kind]:
-            yield _gemm(gemm_skinny, target, tile, DTYPE=dtype, WEIGHT=weight, SCALES=scales)
+            yield _gemm(gemm_skinny, tile, DTYPE=dtype, WEIGHT=weight, SCALES=scales)
 
 
 def _fused_gemms(target: Target) -> Iterator[Variant]:
     tiles = HOPPER_FUSED_TILES if target.backend == "cuda" else AMD_FUSED_TILES
     for (dtype, weight), (plain, gated) in tiles.items():
         for swiglu, tile in [(False, tile) for tile in plain] + [(True, tile) for tile in gated]:
-            yield _gemm(gemm_fused, target, tile, DTYPE=dtype, WEIGHT=weight, NORM=dtype == "bf16", SWIGLU=swiglu)
+            yield _gemm(gemm_fused, tile, DTYPE=dtype, WEIGHT=weight, NORM=dtype == "bf16", SWIGLU=swiglu)
 
 
-def _gemm(kernel: JITFunction, target: Target, tile: Tile, **params: object) -> Variant:
+def _gemm(kernel: JITFunction, tile: Tile, **params: object) -> Variant:
     sizes = {"BLOCK_M": tile.block_m, "BLOCK_N": tile.block_n, "SLICE_BYTES": tile.slice_bytes, "DEPTH": tile.depth}
-    options = {}
-    if tile.blocks_per_unit:
-        threads = (tile.warps + PRODUCER_WARPS.value * (tile.loop == "staged")) * target.warp_size
-        options["maxnreg"] = min(248, 65536 // (threads * tile.blocks_per_unit) // 8 * 8)
+    options = register_cap(tile.warps + PRODUCER_WARPS.value * (tile.loop == "staged"), tile.blocks_per_unit)
     return Variant(kernel, tile.warps, {"LOOP": tile.loop, **params, **sizes}, options)
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 _IR_FP8 = {"fp8e4b8": "f8E4M3FNUZ", "fp8e4nv": "f8E4M3FN"}
 _WIDE_LOAD = r"(?:global|buffer)_load_dwordx4"
+_LEFT = r"dot_op<\{opIdx = 0|#linear"  # a weight's layouts: the left operand's, and that of packed words
 _MATRIX_TYPES = {"bf16": r"bf16(_1k)?", "fp16": r"(?<!b)f16", "fp8": r"fp8_fp8"}  # how the opcodes end
 
 
@@ -43,7 +44,7 @@ def _count(shape: str) -> int:
 def loads(compiled: CompiledKernel) -> list[Load]:
     pattern = r"= (tt\.load|amdg\.buffer_load) .*: tensor<((?:\d+x)+)(?:!tt\.ptr<)?([a-z]+(\d+)\w*)(.*)"
     return [
-        Load(_count(shape) * int(bits) // 8, element, "dot_op<{opIdx = 0" in layout, "buffer" in op)
+        Load(_count(shape) * int(bits) // 8, element, bool(re.search(_LEFT, layout)), "buffer" in op)
         for op, shape, element, bits, layout in re.findall(pattern, compiled.asm["ttgir"])
     ]
 
@@ -113,7 +114,9 @@ def _wide_loads(variant: "Variant", target: Target, compiled: CompiledKernel) ->
 def _streamed_weights(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
     """A weight is read once, and must not push x out of the caches."""
     if _is_gemm(variant):
-        found = sum(bool(re.search(r" (nt|slc)\b", line)) for line in _instructions(compiled, _WIDE_LOAD))
+        packed = variant.kernel.__name__ == "gemm_packed"  # whose threads have as few words as the weight has bits
+        lines = _instructions(compiled, r"(?:global|buffer)_load_dword\w*" if packed else _WIDE_LOAD)
+        found = sum(bool(re.search(r" (nt|slc)\b", line)) for line in lines)
         weights = [load for load in loads(compiled) if load.of_weight]
         if target.name == "gfx90a":  # Triton cannot mark its buffer loads, which only a GEMM's first round needs
             weights = [load for load in weights if not load.buffered]

@@ -106,8 +106,10 @@ def gemm_skinny(
     if LOOP == "staged":
         staged_loop(tile, epilogue, T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH)
     else:
-        results = direct_loop(tile, epilogue, (), (), T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP)
-        store_result(epilogue, *results)
+        ys, row, column = direct_loop(
+            tile, epilogue, (), (), T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP
+        )
+        store_result(epilogue, ys[0], row, column)
 
 
 @gluon.jit

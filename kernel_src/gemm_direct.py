@@ -2,14 +2,14 @@
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd.cdna3 import buffer_load
 
-from .activation import silu
 from .epilogue import apply_terms, load_terms
 from .folded_norm import add_squares, apply_gain, row_factors
 from .gemm_sparse import sparse_multiply_add, sparse_result, sparse_zeros
-from .hopper import finish_before_wait, keep_rolled, load_streaming, prefetch_rows, wait_for_earlier_kernels
+from .hopper import finish_before_wait, keep_rolled, prefetch_rows, wait_for_earlier_kernels
+from .loads import load_words
 from .mma import accumulator_layout, axis, multiply_add, stack_rows, widen_weights
+from .packed_step import load_packed, packed_multiply_add, packed_sources
 from .scales import load_block_scale
 from .schedule import keep_order
 
@@ -30,32 +30,46 @@ def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T
     SHIFT: gl.constexpr = 2 if DTYPE.is_fp8() else 1
     IS_WEIGHT: gl.constexpr = word.type.layout.operand_index == 0
     inside = None if end is None else word < (end - k) >> SHIFT
-    if T.name == "gfx90a" and IS_WEIGHT and end is None:
-        # Triton drops the cache modifier of this target's buffer loads.
-        return gl.load(first + row + word + (k >> SHIFT), cache_modifier=".cg")
-    elif T.backend == "hip":
-        # A buffer load is masked without a branch; after a branch, LLVM waits for every load in flight at once.
-        # Its offsets have 32 bits (`Target.tile_reach`). ".cg" makes it non-temporal.
-        return buffer_load(first + (k >> SHIFT), row.to(gl.int32) + word, inside, cache=".cg" if IS_WEIGHT else None)
-    elif IS_WEIGHT:
-        return load_streaming(first + row + word + (k >> SHIFT), inside)
-    else:
-        return gl.load(first + row + word + (k >> SHIFT), inside, None if end is None else 0)
+    return load_words(first, row, word, k >> SHIFT, inside, 4 if IS_WEIGHT else 0, T)
 
 
 @gluon.jit
-def _load_weights(sources: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+def _weight_sources(
+    weight: gl.tuple, e: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, ACC: gl.constexpr, LOOP: gl.constexpr
+) -> gl.tuple:
+    if LOOP == "packed":
+        return packed_sources(weight, e.weight_scales, ROWS)
+    else:
+        return (_source(weight, ROWS, WORDS, gl.DotOperandLayout(0, ACC, 4)),)
+
+
+@gluon.jit
+def _load_weights(
+    sources: gl.tuple,
+    k: gl.tensor,
+    end: gl.tensor,
+    DTYPE: gl.constexpr,
+    ACC: gl.constexpr,
+    LOOP: gl.constexpr,
+    T: gl.constexpr,
+) -> gl.tensor:
     """A step of one weight, or of two, one above the other."""
-    w = _load(sources[0], k, end, DTYPE, T)
-    if len(sources) == 2:
-        w = gl.convert_layout(stack_rows(w, _load(sources[1], k, end, DTYPE, T)), w.type.layout, assert_trivial=True)
+    if LOOP == "packed":
+        w = load_packed(sources, k, end, DTYPE, ACC, T)
+    else:
+        w = _load(sources[0], k, end, DTYPE, T)
+        if len(sources) == 2:
+            both = stack_rows(w, _load(sources[1], k, end, DTYPE, T))
+            w = gl.convert_layout(both, w.type.layout, assert_trivial=True)
     return w
 
 
 @gluon.jit
-def _load_gain(source: gl.tuple, k: gl.tensor, end: gl.tensor, T: gl.constexpr) -> gl.tuple:
-    """A step of the norm's weight, if there is a norm."""
-    return (_load(source, k, end, gl.bfloat16, T),) if len(source) > 0 else ()
+def _enqueue(
+    source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, LATE: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    """A step of x, or of the norm's weight if there is a norm. With LATE, just where it starts."""
+    return () if len(source) == 0 else (k,) if LATE else (_load(source, k, end, DTYPE, T),)
 
 
 @gluon.jit
@@ -82,6 +96,16 @@ def _load_scales(
 
 
 @gluon.jit
+def _load_terms(
+    tile: gl.tuple, e: gl.tuple, up: gl.tuple, row: gl.tensor, column: gl.tensor, SCALED: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    terms = (load_terms(e, row, column, SCALED, T),)
+    if len(up) > 0:
+        terms += (load_terms(up[1], row, column + (up[0].first_row - tile.weight.first_row), SCALED, T),)
+    return terms
+
+
+@gluon.jit
 def _step(
     accs: gl.tuple,
     squares: gl.tuple,
@@ -91,15 +115,17 @@ def _step(
     scales: gl.tuple,
     DTYPE: gl.constexpr,
     W_DTYPE: gl.constexpr,
-    SPARSE: gl.constexpr,
+    LOOP: gl.constexpr,
     T: gl.constexpr,
 ) -> gl.tuple:
     """Add one step's products. The accumulators take turns: the first is used, and goes to the back."""
     if len(gain) > 0:
         squares = (add_squares(x, squares[0], T),)
         x = apply_gain(x, gain[0], T)
-    if SPARSE:
+    if LOOP == "sparse":
         acc = sparse_multiply_add(w, x, accs[0])
+    elif LOOP == "packed":
+        acc = packed_multiply_add(w, x, accs[0], DTYPE, W_DTYPE, T)
     elif len(scales) == 0:
         acc = multiply_add(w, x, accs[0], DTYPE, W_DTYPE, T)
     else:
@@ -108,6 +134,26 @@ def _step(
             product *= scales[i]
         acc = accs[0] + product
     return accs[1:] + (acc,), squares
+
+
+@gluon.jit
+def _late_step(
+    accs: gl.tuple,
+    squares: gl.tuple,
+    w: gl.tuple,
+    k: gl.tensor,
+    end: gl.tensor,
+    sources: gl.tuple,
+    DTYPE: gl.constexpr,
+    W_DTYPE: gl.constexpr,
+    T: gl.constexpr,
+) -> gl.tuple:
+    """`_step`, loading x and the norm's weight from `sources` first."""
+    # The branch also keeps ptxas from mixing the steps, which takes registers and moves every load to the end.
+    if k < end:
+        x, gain = _load(sources[0], k, end, DTYPE, T), _enqueue(sources[1], k, end, DTYPE, False, T)
+        accs, squares = _step(accs, squares, w, x, gain, (), DTYPE, W_DTYPE, "packed", T)
+    return accs, squares
 
 
 @gluon.jit
@@ -126,16 +172,17 @@ def direct_loop(
     DEPTH: gl.constexpr,
     LOOP: gl.constexpr,
 ) -> gl.tuple:
-    """The block's results, with their rows and columns.
+    """The block's results for each weight, with their rows and the first weight's columns.
 
     Each warp takes SLICE elements of every row per step, and keeps DEPTH steps in flight.
-    One sum across the warps ends the block: split-K with no workspace. LOOP is "direct", or one of its two forms:
+    One sum across the warps ends the block: split-K with no workspace. LOOP is "direct", or one of its forms:
 
     early   turns FP8 weights into 16 bits as they arrive, and so before the wait; it pays when K is short
     sparse  multiplies with gfx942's sparse instruction
+    packed  takes integer weights: W_DTYPE is a Packing, and an Epilogue's `weight_scales` are Groups
 
     `norm` is a Norm to apply to x, or (). `up` is the Operand and Epilogue of a second weight, or (). With one, each
-    weight has half of the tile, and the result is silu(first) * second.
+    weight has half of the tile.
     """
     WARPS: gl.constexpr = gl.num_warps()
     ACC: gl.constexpr = accumulator_layout(T, DTYPE, W_DTYPE, WARPS)
@@ -145,16 +192,20 @@ def direct_loop(
     X_BITS: gl.constexpr = DTYPE.primitive_bitwidth
     EARLY: gl.constexpr = LOOP == "early"
     SPARSE: gl.constexpr = LOOP == "sparse"
+    PACKED: gl.constexpr = LOOP == "packed"
+    # x takes more registers than integer weights do, so it is fetched from the cache as it is used. Not on AMD, whose
+    # loads return in order: waiting for x would drain the queue.
+    LATE: gl.constexpr = PACKED and T.backend == "cuda"
+    K_BYTES: gl.constexpr = W_BITS * (16 if PACKED else 1) // 8  # of one column of an Operand's row
     HELD: gl.constexpr = DTYPE if EARLY else W_DTYPE
     # A thread loads 16 bytes of a weight row at a time, and the matching elements of x.
-    W_LAYOUT: gl.constexpr = gl.DotOperandLayout(0, ACC, 4)
-    X_LAYOUT: gl.constexpr = gl.DotOperandLayout(1, ACC, 4 * X_BITS // W_BITS)
+    X_LAYOUT: gl.constexpr = gl.DotOperandLayout(1, ACC, 4 if PACKED else 4 * X_BITS // W_BITS)
     COLUMNS: gl.constexpr = BLOCK_N // 2 if len(up) > 0 else BLOCK_N
-    w_sources = (_source(tile.weight, COLUMNS, SLICE * W_BITS // 32, W_LAYOUT),)
+    w_sources = _weight_sources(tile.weight, epilogue, COLUMNS, SLICE * W_BITS // 32, ACC, LOOP)
     x_source = _source(tile.x, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
     gain_source, squares = (), ()
     if len(up) > 0:
-        w_sources += (_source(up[0], COLUMNS, SLICE * W_BITS // 32, W_LAYOUT),)
+        w_sources += _weight_sources(up[0], up[1], COLUMNS, SLICE * W_BITS // 32, ACC, LOOP)
     if len(norm) > 0:
         gain_source = _source(norm.gain, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
         squares = (gl.zeros([WARPS, 16, BLOCK_M], gl.float32, ACC),)
@@ -162,19 +213,19 @@ def direct_loop(
     last = (tile.depth - 1) // ROUND * ROUND
     ws, xs, gains, scales, accs = (), (), (), (), ()
     # A small tile is one chain of dependent instructions; an accumulator per step lets them overlap.
-    for _ in gl.static_range(DEPTH if BLOCK_M * BLOCK_N <= 256 and not BLOCK_SCALES else 1):
+    for _ in gl.static_range(DEPTH if BLOCK_M * BLOCK_N <= 256 and not BLOCK_SCALES and not PACKED else 1):
         accs += (sparse_zeros(BLOCK_N) if SPARSE else gl.zeros([WARPS, BLOCK_N, BLOCK_M], gl.float32, ACC),)
 
     if T.pdl:
         if tile.static_weight == 0:
-            size = (tile.depth - last) * (W_BITS // 8) * tile.starts_early
-            prefetch_rows(tile.weight.first + last * (W_BITS // 8), tile.weight.stride, tile.weight.rows, size, T)
+            size = (tile.depth - last) * K_BYTES * tile.starts_early
+            prefetch_rows(tile.weight.first + last * K_BYTES, tile.weight.stride, tile.weight.rows, size, T)
             if len(up) > 0:
-                prefetch_rows(up[0].first + last * (W_BITS // 8), up[0].stride, up[0].rows, size, T)
+                prefetch_rows(up[0].first + last * K_BYTES, up[0].stride, up[0].rows, size, T)
             wait_for_earlier_kernels(T)
         for i in gl.static_range(DEPTH):
-            w = _load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, T)
-            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, T),)
+            w = _load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T)
+            gains += (_enqueue(gain_source, last + i * STEP, tile.depth, DTYPE, LATE, T),)
             if EARLY:
                 w = widen_weights(w, DTYPE)
                 finish_before_wait(w)
@@ -182,9 +233,9 @@ def direct_loop(
         wait_for_earlier_kernels(T)
     for i in gl.static_range(DEPTH):
         if not T.pdl:
-            ws += (_load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, T),)
-            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, T),)
-        xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, T),)
+            ws += (_load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T),)
+            gains += (_enqueue(gain_source, last + i * STEP, tile.depth, DTYPE, LATE, T),)
+        xs += (_enqueue(x_source, last + i * STEP, tile.depth, DTYPE, LATE, T),)
         scales += (_load_scales(tile, epilogue, last + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
         keep_order(T)
 
@@ -192,27 +243,39 @@ def direct_loop(
     OUT: gl.constexpr = gl.SliceLayout(0, SUM)
     column = tile.weight.first_row + gl.arange(0, COLUMNS, gl.SliceLayout(1, OUT))[:, None]
     row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
-    terms = load_terms(epilogue, row, column, W_DTYPE.is_fp8() and not BLOCK_SCALES, T)
-    if len(up) > 0:
-        up_terms = load_terms(up[1], row, column, W_DTYPE.is_fp8(), T)
+    SCALED: gl.constexpr = W_DTYPE.is_fp8() and not BLOCK_SCALES
+    if not PACKED:  # which has no scales here, and no registers to spare for a bias
+        terms = _load_terms(tile, epilogue, up, row, column, SCALED, T)
 
     for k in range(0, last, ROUND):
         keep_rolled(T)
         old_ws, old_xs, old_gains, old_scales = ws, xs, gains, scales
         ws, xs, gains, scales = (), (), (), ()
         for i in gl.static_range(DEPTH):
-            accs, squares = _step(
-                accs, squares, old_ws[i], old_xs[i], old_gains[i], old_scales[i], DTYPE, HELD, SPARSE, T
-            )
-            fresh = _load_weights(w_sources, k + i * STEP, None, W_DTYPE, T)
-            gains += (_load_gain(gain_source, k + i * STEP, None, T),)
-            xs += (_load(x_source, k + i * STEP, None, DTYPE, T),)
+            if LATE:
+                accs, squares = _late_step(
+                    accs, squares, old_ws[i], old_xs[i][0], tile.depth, (x_source, gain_source), DTYPE, HELD, T
+                )
+            else:
+                accs, squares = _step(
+                    accs, squares, old_ws[i], old_xs[i][0], old_gains[i], old_scales[i], DTYPE, HELD, LOOP, T
+                )
+            fresh = _load_weights(w_sources, k + i * STEP, None, W_DTYPE, ACC, LOOP, T)
+            gains += (_enqueue(gain_source, k + i * STEP, None, DTYPE, LATE, T),)
+            xs += (_enqueue(x_source, k + i * STEP, None, DTYPE, LATE, T),)
             scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
             ws += (widen_weights(fresh, DTYPE) if EARLY else fresh,)
             keep_order(T)
     for i in gl.static_range(DEPTH):
-        accs, squares = _step(accs, squares, ws[i], xs[i], gains[i], scales[i], DTYPE, HELD, SPARSE, T)
+        if LATE:
+            accs, squares = _late_step(
+                accs, squares, ws[i], xs[i][0], tile.depth, (x_source, gain_source), DTYPE, HELD, T
+            )
+        else:
+            accs, squares = _step(accs, squares, ws[i], xs[i][0], gains[i], scales[i], DTYPE, HELD, LOOP, T)
 
+    if PACKED:
+        terms = _load_terms(tile, epilogue, up, row, column, SCALED, T)
     acc = accs[0]
     for i in gl.static_range(1, len(accs)):
         acc += accs[i]
@@ -223,8 +286,8 @@ def direct_loop(
         total *= row_factors(gl.sum(gl.convert_layout(squares[0], SUM), 0), tile.depth, norm.eps)
     if len(up) > 0:
         first, second = gl.split(total.reshape(2, COLUMNS, BLOCK_M).permute(1, 2, 0))
-        y = silu(apply_terms(epilogue, gl.convert_layout(first, OUT, assert_trivial=True), terms), T)
-        y *= apply_terms(up[1], gl.convert_layout(second, OUT, assert_trivial=True), up_terms)
+        ys = (apply_terms(epilogue, gl.convert_layout(first, OUT, assert_trivial=True), terms[0]),)
+        ys += (apply_terms(up[1], gl.convert_layout(second, OUT, assert_trivial=True), terms[1]),)
     else:
-        y = apply_terms(epilogue, total, terms)
-    return y, row, column
+        ys = (apply_terms(epilogue, total, terms[0]),)
+    return ys, row, column

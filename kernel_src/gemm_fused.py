@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from . import abi
+from .activation import silu
 from .epilogue import Epilogue
 from .folded_norm import Norm
 from .fp8 import fp8_type
@@ -14,7 +15,7 @@ from .scales import Scales
 
 
 @gluon.jit
-def _either(second: gl.tensor, a: gl.tuple, b: gl.tuple) -> gl.tuple:
+def either(second: gl.tensor, a: gl.tuple, b: gl.tuple) -> gl.tuple:
     chosen = ()
     for i in gl.static_range(len(a)):
         chosen += (gl.where(second, b[i], a[i]),)
@@ -72,8 +73,8 @@ def gemm_fused(
     index = gl.program_id(0)
     part = weight_0, bias_0, scale_0, out_0, n_0, index
     if not SWIGLU:
-        part = _either(index >= first_tile_1, part, (weight_1, bias_1, scale_1, out_1, n_1, index - first_tile_1))
-        part = _either(index >= first_tile_2, part, (weight_2, bias_2, scale_2, out_2, n_2, index - first_tile_2))
+        part = either(index >= first_tile_1, part, (weight_1, bias_1, scale_1, out_1, n_1, index - first_tile_1))
+        part = either(index >= first_tile_2, part, (weight_2, bias_2, scale_2, out_2, n_2, index - first_tile_2))
     weight, bias, scale, out, n, own_index = part
     first_n = own_index * block_rows
     end_n = gl.minimum(first_n + block_rows, n)
@@ -90,7 +91,8 @@ def gemm_fused(
         )
     W_DTYPE: gl.constexpr = fp8_type(T) if WEIGHT == "fp8" else DTYPE
     SLICE: gl.constexpr = SLICE_BYTES * 8 // W_DTYPE.primitive_bitwidth
-    y, row, column = direct_loop(
+    ys, row, column = direct_loop(
         tile, epilogue, norm, up, T, DTYPE, W_DTYPE, False, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP
     )
+    y = silu(ys[0], T) * ys[1] if SWIGLU else ys[0]
     gl.store(out.to(gl.pointer_type(DTYPE)) + row * n + column, y.to(DTYPE), (row < m) & (column < end_n))

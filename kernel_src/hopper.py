@@ -53,18 +53,24 @@ def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl
         )
 
 
-@gluon.jit
-def load_streaming(words: gl.tensor, inside: gl.tensor) -> gl.tensor:
-    """Words that are read once, in aligned runs of four to a thread; zero outside the mask, if there is one."""
+@gluon.constexpr_function
+def _streaming_load(run: int, masked: bool) -> tuple[str, str]:
+    results = [f"${i}" for i in range(run)]
     # A warp asks for half of each cache line at a time; this has L2 fetch both halves at once.
-    LOAD: gl.constexpr = "ld.global.L1::no_allocate.L2::128B.v4.b32 {$0, $1, $2, $3}, [$4];"
-    if inside is None:
-        return gl.inline_asm_elementwise(LOAD, "=r,=r,=r,=r,l,l,l,l", [words], gl.uint32, False, 4)
-    else:
-        ZERO: gl.constexpr = "mov.b32 $0, 0; mov.b32 $1, 0; mov.b32 $2, 0; mov.b32 $3, 0;"
-        ASM: gl.constexpr = "{ .reg .pred p; setp.ne.b32 p, $8, 0; " + ZERO + " @p " + LOAD + " }"
-        REGISTERS: gl.constexpr = "=&r,=&r,=&r,=&r,l,l,l,l,r,r,r,r"
-        return gl.inline_asm_elementwise(ASM, REGISTERS, [words, inside.to(gl.int32)], gl.uint32, False, 4)
+    load = f"ld.global.L1::no_allocate.L2::128B{f'.v{run}' * (run > 1)}.b32 {{{', '.join(results)}}}, [${run}];"
+    if not masked:
+        return load, ",".join(["=r"] * run + ["l"] * run)
+    zero = " ".join(f"mov.b32 {result}, 0;" for result in results)
+    text = f"{{ .reg .pred p; setp.ne.b32 p, ${2 * run}, 0; {zero} @p {load} }}"
+    return text, ",".join(["=&r"] * run + ["l"] * run + ["r"] * run)
+
+
+@gluon.jit
+def load_streaming(words: gl.tensor, inside: gl.tensor, RUN: gl.constexpr = 4) -> gl.tensor:
+    """Words that are read once, in aligned runs of RUN to a thread; zero outside the mask, if there is one."""
+    ASM: gl.constexpr = _streaming_load(RUN, inside is not None)
+    operands = [words] if inside is None else [words, inside.to(gl.int32)]
+    return gl.inline_asm_elementwise(ASM[0], ASM[1], operands, gl.uint32, False, RUN)
 
 
 @gluon.constexpr_function

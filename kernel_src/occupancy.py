@@ -26,6 +26,11 @@ def nvidia_figures(compiled: CompiledKernel) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", usage)}
 
 
+def register_cap(warps: int, blocks: int | None) -> dict[str, int]:
+    """The option that has ptxas leave room for this many blocks on an SM."""
+    return {"maxnreg": min(248, 65536 // (32 * warps * blocks) // 8 * 8)} if blocks else {}
+
+
 def blocks_per_unit(target: Target, compiled: CompiledKernel) -> int:
     shared = compiled.metadata.shared
     if target.backend == "hip":

@@ -1,8 +1,10 @@
 """`check`: every binary for a GPU, against fp64."""
 
+import itertools
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -15,7 +17,10 @@ from ..ops.checks import FP8_LIMITS
 from ..ops.gemm import real_values
 from ..ops.linear import linear
 from ..ops.norm import rms_norm, rms_norm_fp8
+from ..ops.packed_plan import packed_slices
+from ..ops.packing import GROUP_SIZES
 from ..ops.quantize import quantize_fp8
+from ..ops.quantized_weight import INTEGER_FORMATS
 from ..runtime.devices import Gpu
 from ..runtime.manifest import Variant
 from ..runtime.paths import record_paths
@@ -78,7 +83,12 @@ def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
         record_paths() as routes,
     ):
         error = max(_CASES[variant.kernel](gpu, variant, device))
-    if variant.kernel not in ("sum_splits", "dequantize", "merge_attention"):  # which no route names
+    if variant.kernel not in (
+        "sum_splits",
+        "dequantize",
+        "dequantize_packed",
+        "merge_attention",
+    ):  # which no route names
         others = {route.detail for route in routes if not route.detail.startswith(f"{variant.name}")}
         if others or not routes:
             raise RuntimeError(f"it was not chosen for its own test; these were: {others}")
@@ -110,24 +120,39 @@ def _fused_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[f
         (1, 400, (22,) if p["swiglu"] or p["norm"] else (5, 6)),
     ):
         generator = torch.Generator(device).manual_seed(0)
-        x, raw = (samples.random(generator, p["dtype"], *shape) for shape in ((m, k), (k,)))
         weights = [samples.random(generator, p["weight"], n, k) for n in sizes]
-        biases = [samples.random(generator, p["dtype"], n) for n in sizes]
         scales = [samples.random_scale(generator, n) / 8 if p["weight"] == "fp8" else None for n in sizes]
-        # Powers of two, so that x times the norm's weight is exact and the results have just one rounding.
-        gain = raw.sign() * raw.abs().clamp(min=0.25).log2().round().exp2() if p["norm"] else None
-        x /= 1 if p["norm"] else 8
-        samples.synchronize(device)
-        options = {"norm_weight": gain, "eps": 0.1, "swiglu": p["swiglu"], "static_weight": m > 1}
-        result = linear(x, weights, biases, weight_scale=scales, **options)
-        h = x.double() if gain is None else _norm(x.double(), gain, 0.1)
-        exact = torch.cat(
-            [h @ real_values(w, s, h.dtype, 1).t() + b for w, b, s in zip(weights, biases, scales, strict=True)], 1
-        )
-        if p["swiglu"]:
-            exact = torch.nn.functional.silu(exact.chunk(2, 1)[0]) * exact.chunk(2, 1)[1]
-        noise = 2.0**-13 * exact.square().mean().sqrt().item()
-        yield samples.error(result if p["swiglu"] else torch.cat(result, 1), exact, noise)
+        real = [real_values(weight, scale, torch.float64, 1) for weight, scale in zip(weights, scales, strict=True)]
+        yield _fused_error(generator, p, m, real, weight=weights, weight_scale=scales, swiglu=p["swiglu"])
+
+
+def _packed_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    """Three weights with ragged ends, over several turns of the main loop; then SwiGLU, where the tile has it."""
+    p, generator = variant.params, torch.Generator(device).manual_seed(0)
+    for m, k, sizes, group_size in (
+        (p["block_m"] - 1, 256 * p["warps"] * p["depth"] + 136, (35, 3, 17), p["group"]),
+        (1, 400, (19, 19), max(64, p["group"])),
+    ):
+        weights = [samples.random_integers(generator, p["weight"], n, k, group_size) for n in sizes]
+        real = [weight.dequantize(torch.float64) for weight in weights]
+        yield _fused_error(generator, p, m, real, weight=weights, swiglu=m == 1 and p["block_n"] > 16)
+
+
+def _fused_error(generator: torch.Generator, p: dict[str, Any], m: int, real: list[Tensor], **options: Any) -> float:
+    """Of `linear` with these options, biases, and a norm if the variant has one. `real` are the weights' values."""
+    x, raw = (samples.random(generator, p["dtype"], *rows, real[0].shape[1]) for rows in ((m,), ()))
+    biases = [samples.random(generator, p["dtype"], len(weight)) for weight in real]
+    # Powers of two, so that x times the norm's weight is exact and the results have just one rounding.
+    gain = raw.sign() * raw.abs().clamp(min=0.25).log2().round().exp2() if p["norm"] else None
+    x /= 1 if p["norm"] else 8
+    samples.synchronize(x.device)
+    result = linear(x, bias=biases, norm_weight=gain, eps=0.1, static_weight=m > 1, **options)
+    h = x.double() if gain is None else _norm(x.double(), gain, 0.1)
+    exact = h @ torch.cat(real).t() + torch.cat(biases)
+    if options["swiglu"]:
+        exact = torch.nn.functional.silu(exact.chunk(2, 1)[0]) * exact.chunk(2, 1)[1]
+    noise = 2.0**-13 * exact.square().mean().sqrt().item()
+    return samples.error(result if options["swiglu"] else torch.cat(result, 1), exact, noise)
 
 
 def _norm(h: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -156,6 +181,15 @@ def _dequantize_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Itera
     dtype = samples.HALVES[variant.params["dtype"]]
     for rows, values in linear_vendor.fp8_slices(gpu, q, layout.ScaleStrides(9, 1, 7), dtype, 2**18)(q, scale):
         yield samples.error(values, real_values(q, scale, torch.float64, 128)[rows], 0.0)
+
+
+def _dequantize_packed_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    generator, dtype = torch.Generator(device).manual_seed(0), samples.HALVES[variant.params["dtype"]]
+    for format, group_size in zip(INTEGER_FORMATS, itertools.cycle(GROUP_SIZES)):
+        weight = samples.random_integers(generator, format, 37, 584, group_size)
+        slices = packed_slices(gpu, weight.data, weight.shape, group_size, dtype, 2 * 32 * 584)
+        for rows, values in slices(weight.data, weight.scales):
+            yield samples.error(values, weight.dequantize(torch.float64)[rows], 0.0)
 
 
 def _row_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
@@ -202,5 +236,7 @@ _CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
     "merge_attention": _attention_cases,
     "sum_splits": _sum_cases,
     "dequantize": _dequantize_cases,
+    "gemm_packed": _packed_cases,
+    "dequantize_packed": _dequantize_packed_cases,
     "rowwise": _row_cases,
 }

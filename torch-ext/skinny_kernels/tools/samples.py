@@ -11,6 +11,8 @@ from ..ops.attention import exact_attention
 from ..ops.checks import FP8_LIMITS
 from ..ops.gemm import real_values
 from ..ops.linear import linear
+from ..ops.packing import round_zero
+from ..ops.quantized_weight import INTEGER_FORMATS, QuantizedWeight
 from ..runtime.devices import fp8_dtype
 from ..runtime.launch import ceil_div
 from ..runtime.problem import Problem
@@ -38,6 +40,15 @@ def random(generator: torch.Generator, dtype: str, *shape: int) -> Tensor:
 
 def random_scale(generator: torch.Generator, *shape: int) -> Tensor:
     return 0.25 + torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32) / 4
+
+
+def random_integers(generator: torch.Generator, format: str, n: int, k: int, group_size: int) -> QuantizedWeight:
+    """Of about the size of normal values, with zero points between the integers."""
+    top, groups = 2 ** INTEGER_FORMATS[format], ceil_div(k, group_size)
+    values = torch.randint(top, (n, k), generator=generator, device=generator.device, dtype=torch.uint8)
+    scale = (random_scale(generator, n, groups) * (8 / top)).half()
+    zero = round_zero((top - 1) * (random_scale(generator, n, groups) + 0.125))
+    return QuantizedWeight.from_integers(values, scale, zero, format, group_size=group_size)
 
 
 @dataclass

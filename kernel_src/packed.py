@@ -1,0 +1,221 @@
+"""Loads integer weights, and unpacks them into 16-bit numbers. docs/low-bit.md specifies how they lie in memory.
+
+A warp takes a unit of a tile: 16 rows by 128 columns, in four runs of 32. Nothing is converted. A value is put into the
+mantissa of a constant, which makes the number `offset + value`, and the offset goes out with the zero point.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from .loads import load_words
+from .mma import axis
+from .targets import Target
+
+
+@dataclass(frozen=True, repr=False)
+class Packing:
+    """Stands where a weight's dtype would."""
+
+    primitive_bitwidth: int
+    group: int  # 128; or 32, which serves every size of group
+
+    def is_fp8(self) -> bool:
+        return False
+
+    def __repr__(self) -> str:
+        return f"int{self.primitive_bitwidth}g{self.group}"  # Triton builds symbol names from it
+
+
+@gluon.constexpr_function
+def packing(weight: str, group: int) -> Packing:
+    return Packing(int(weight.removeprefix("int")), group)
+
+
+class Groups(NamedTuple):
+    """The words of a tile's scales and zero points, and of the tiles after it."""
+
+    first: gl.tensor
+    stride: gl.tensor  # in bytes, from tile to tile
+    shift: gl.tensor  # a group has 2**shift columns
+
+
+@gluon.jit
+def tile_strides(k: gl.tensor, group_shift: gl.tensor, bits: gl.tensor) -> gl.tuple:
+    """The bytes of a tile's values, and of its groups."""
+    units = ((k + 127) >> 7).to(gl.int64)
+    return units * bits * 256, (units << (7 - group_shift)) * 64
+
+
+@gluon.constexpr_function
+def lane_layout(target: Target, warps: int, words: int) -> gl.DistributedLinearLayout:
+    """(warps, 16 rows, 4 lanes x words), with the threads where the matrix instruction's left operand has them."""
+
+    def steps(dimension: int, first: int, end: int) -> list[list[int]]:
+        return [[(1 << i) * (d == dimension) for d in range(3)] for i in range(16) if first <= 1 << i < end]
+
+    registers, lanes = steps(2, 1, words), steps(2, words, 4 * words)
+    if target.backend == "cuda":
+        registers, lanes = registers + steps(1, 8, 16), lanes + steps(1, 1, 8)
+    else:
+        lanes = steps(1, 1, 16) + lanes
+    return gl.DistributedLinearLayout(registers, lanes, steps(0, 1, warps), [], [warps, 16, 4 * words])
+
+
+@gluon.constexpr_function
+def _run_at(bits: int, word: int) -> int:
+    """How many of a lane's words the load that starts at this one fetches; 0 if none starts here."""
+    runs = [4] * (bits // 4) + [run for run in (2, 1) if bits & run]
+    return {sum(runs[:i]): run for i, run in enumerate(runs)}.get(word, 0)
+
+
+@gluon.jit
+def load_unit(first: gl.tensor, k: gl.tensor, end: gl.tensor, BITS: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """Each warp's unit of the tile at `first`, from column `k` on, as BITS tensors of (warps, 16, 4) words.
+
+    Units that start at or after `end`, if that is given, are zero.
+    """
+    words = ()
+    for start in gl.static_range(BITS):
+        if _run_at(BITS, start) > 0:
+            words += _load_run(first, k, end, BITS, start, _run_at(BITS, start), T)
+    return words
+
+
+@gluon.jit
+def _load_run(
+    first: gl.tensor,
+    k: gl.tensor,
+    end: gl.tensor,
+    BITS: gl.constexpr,
+    START: gl.constexpr,
+    RUN: gl.constexpr,
+    T: gl.constexpr,
+) -> gl.tuple:
+    WARPS: gl.constexpr = gl.num_warps()
+    LAYOUT: gl.constexpr = lane_layout(T, WARPS, RUN)
+    warp = axis(WARPS, 0, LAYOUT)
+    word = 64 * (warp * BITS + START) + axis(4 * RUN, 2, LAYOUT)
+    inside = None if end is None else warp * 128 < end - k
+    row = axis(16, 1, LAYOUT) * (4 * RUN)
+    runs = load_words(first.to(gl.pointer_type(gl.uint32)), word, row, (k >> 7) * (64 * BITS), inside, RUN, T)
+    parts, words = unzip(runs, RUN), ()
+    for i in gl.static_range(RUN):
+        words += (gl.convert_layout(parts[i], lane_layout(T, WARPS, 1), assert_trivial=True),)
+    return words
+
+
+@gluon.jit
+def unzip(t: gl.tensor, COUNT: gl.constexpr) -> gl.tuple:
+    """t[..., i::COUNT] for each i. This only renames registers."""
+    if COUNT == 1:
+        return (t,)
+    else:
+        even, odd = gl.split(t.reshape(t.shape[0], t.shape[1], t.shape[2] // 2, 2))
+        evens, odds = unzip(even, COUNT // 2), unzip(odd, COUNT // 2)
+        parts = ()
+        for i in gl.static_range(COUNT // 2):
+            parts += (evens[i], odds[i])
+        return parts
+
+
+@gluon.jit
+def load_groups(
+    groups: gl.tuple, k: gl.tensor, end: gl.tensor, GROUP: gl.constexpr, LAYOUT: gl.constexpr, T: gl.constexpr
+) -> gl.tuple:
+    """The words for each GROUP columns of those units, (warps, 16, 1)."""
+    column = axis(gl.num_warps(), 0, LAYOUT) * 128
+    inside = None if end is None else column < end - k
+    shift = 7 if GROUP == 128 else groups.shift
+    first, row = groups.first.to(gl.pointer_type(gl.uint32)), axis(16, 1, LAYOUT)
+    words = ()
+    for start in gl.static_range(0, 128, GROUP):
+        words += (load_words(first, row, (column >> shift) * 16, ((k + start) >> shift) * 16, inside, 1, T),)
+    return words
+
+
+@gluon.jit
+def scale_and_zero(word: gl.tensor, OFFSET: gl.constexpr) -> gl.tuple:
+    """A group's scale, and its zero point plus OFFSET."""
+    # From 2**19 on, fp32 counts in sixteenths, as the zero point does.
+    zero = ((word & 0x1FFF) | 0x49000000).to(gl.float32, bitcast=True) + (OFFSET - 2.0**19)
+    return (word & 0xFFFFE000).to(gl.float32, bitcast=True), zero
+
+
+@gluon.constexpr_function
+def digits(bits: int, dtype: gl.dtype) -> int:
+    """How many 16-bit numbers a value becomes. bf16's mantissa has 7 bits, so 8 bits make two."""
+    return 1 + (bits > dtype.fp_mantissa_width)
+
+
+@gluon.constexpr_function
+def _place(size: int, dtype: gl.dtype) -> int:
+    """Where in the mantissa a digit goes: high, to keep the offset small, and where some lie without a shift."""
+    return (dtype.fp_mantissa_width // size - 1) * size
+
+
+@gluon.constexpr_function
+def _exponent(bits: int, digit: int, dtype: gl.dtype) -> int:
+    size = bits // digits(bits, dtype)
+    return dtype.fp_mantissa_width - _place(size, dtype) + digit * size
+
+
+@gluon.constexpr_function
+def offset(bits: int, dtype: gl.dtype) -> int:
+    """What the sum of a value's numbers has more than the value."""
+    return sum(2 ** _exponent(bits, digit, dtype) for digit in range(digits(bits, dtype)))
+
+
+@gluon.constexpr_function
+def power_of_two(exponent: int, dtype: gl.dtype) -> int:
+    """A word of two 16-bit numbers."""
+    return ((exponent + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
+
+
+@gluon.jit
+def _insert(
+    into: gl.tensor, word: gl.tensor, FROM: gl.constexpr, TO: gl.constexpr, SIZE: gl.constexpr, T: gl.constexpr
+) -> gl.tensor:
+    """In both halves, move SIZE bits of `word` to a place where `into` has zeros."""
+    MASK: gl.constexpr = (((1 << SIZE) - 1) << TO) * 0x10001
+    if FROM > TO:
+        word >>= FROM - TO
+    else:
+        word <<= TO - FROM
+    if T.backend == "cuda":
+        # (a & b) | c. Given two constants, ptxas would take an instruction for each.
+        ASM: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        mask = gl.full_like(word, MASK)
+        return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [word, mask, into], gl.uint32, True, 1)
+    else:
+        return (word & MASK) | into
+
+
+@gluon.jit
+def _pair(words: gl.tuple, PAIR: gl.constexpr, DIGIT: gl.constexpr, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    BITS: gl.constexpr = len(words)
+    SIZE: gl.constexpr = BITS // digits(BITS, DTYPE)
+    PLACE: gl.constexpr = _place(SIZE, DTYPE)
+    AT: gl.constexpr = PAIR * BITS + DIGIT * SIZE
+    HERE: gl.constexpr = min(SIZE, 16 - AT % 16)
+    pair = gl.full_like(words[0], power_of_two(_exponent(BITS, DIGIT, DTYPE), DTYPE))
+    if T.backend == "hip":
+        # LLVM joins the AND and the OR only if it does not know this to be a constant. The assembly is empty.
+        pair = gl.inline_asm_elementwise("", "=v,0", [pair], gl.uint32, True, 1)
+    pair = _insert(pair, words[AT // 16], AT % 16, PLACE, HERE, T)
+    if HERE < SIZE:
+        pair = _insert(pair, words[AT // 16 + 1], 0, PLACE + HERE, SIZE - HERE, T)
+    return pair
+
+
+@gluon.jit
+def unpack_run(
+    words: gl.tuple, RUN: gl.constexpr, DIGIT: gl.constexpr, DTYPE: gl.constexpr, T: gl.constexpr
+) -> gl.tensor:
+    """A digit of 32 columns of a unit, in order, as (warps, 16, 16) words of two DTYPE numbers."""
+    pairs = ()
+    for i in gl.static_range(4):
+        pairs += (_pair(words, 4 * RUN + i, DIGIT, DTYPE, T),)
+    return gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])).reshape(gl.num_warps(), 16, 16)

@@ -35,10 +35,14 @@ def check_fused(device, rows, sizes, k, dtype, kind, layout, normed, biased, swi
         weights = [weight.mul_(k**-0.5) for weight in weights]
     scales, real = zip(*(scaled(w, kind, block_rows=128) if kind else (None, w.double()) for w in weights), strict=True)
     biases = [randn(n, dtype=dtype, device=device) for n in sizes] if biased else None
-    h = x.double() if gain is None else norm(x, gain)
-    exact = h @ torch.cat(real).t() + (torch.cat(biases) if biased else 0)
-    typical = (h.square() @ torch.cat(real).square().t()).sqrt()
     result = sk.linear(x, weights, biases, weight_scale=scales, norm_weight=gain, swiglu=swiglu)
+    assert_fused(result, x, gain, real, biases, swiglu)
+
+
+def assert_fused(result, x, gain, real, biases, swiglu):
+    h, sizes = x.double() if gain is None else norm(x, gain), [len(weight) for weight in real]
+    exact = h @ torch.cat(real).t() + (torch.cat(biases) if biases else 0)
+    typical = (h.square() @ torch.cat(real).square().t()).sqrt()
     if swiglu:
         (gate, up), (gate_typical, up_typical) = exact.chunk(2, -1), typical.chunk(2, -1)
         exact = torch.nn.functional.silu(gate) * up

@@ -31,7 +31,7 @@ class Case(NamedTuple):
     prompt: int
     must: float  # times the compiled speed
     must_without_pdl: float | None = None
-    must_in_fp8: float | None = None
+    must_quantised: tuple[tuple[str, float], ...] = ()  # for each format
 
     def __str__(self) -> str:
         return f"{self.model}, batch {self.batch}, prompt {self.prompt}"
@@ -40,7 +40,7 @@ class Case(NamedTuple):
 CASES = (
     Case("0.6B", 1, 128, 3.5),
     Case("1B", 1, 128, 2.5, 2),
-    Case("8B", 1, 128, 1.7, 1.5, 2.5),
+    Case("8B", 1, 128, 1.7, 1.5, (("fp8", 2.5), ("int4", 3.3))),
     Case("8B", 8, 128, 1.3),
     Case("8B", 32, 128, 1.3),
     Case("8B", 1, 4096, 1.3),
@@ -128,11 +128,15 @@ def _measure(kernel: Any, case: Case, subject: _Subject, ceiling: float) -> Row:
         if case.must_without_pdl:
             with force(pdl=False):
                 row["no PDL"] = subject.per_token()
-        if case.must_in_fp8:
-            kernel.accelerate(model, weights="fp8")
-            row["FP8"] = subject.per_token()
-            row["FP8 prefill / stock"] = _milliseconds(lambda: subject.generate(1), 5) / prefill
+        for weights, _ in case.must_quantised:
+            row |= _quantised(kernel, _Subject(case), weights, prefill)
     return row
+
+
+def _quantised(kernel: Any, subject: _Subject, weights: str, stock_prefill: float) -> Row:
+    seconds = _milliseconds(lambda: kernel.accelerate(subject.model, weights=weights)) / 1000
+    row = {weights: subject.per_token(), f"{weights}: quantising, s": seconds}
+    return row | {f"{weights}: prefill / stock": _milliseconds(lambda: subject.generate(1), 5) / stock_prefill}
 
 
 def generate_suite(bench: Bench) -> Results:
@@ -151,7 +155,7 @@ def generate_suite(bench: Bench) -> Results:
 def _summary(rows: list[Row]) -> list[Row]:
     summary = []
     for case, row in zip(CASES, rows, strict=True):
-        for name, must in (("ours", case.must), ("no PDL", case.must_without_pdl), ("FP8", case.must_in_fp8)):
+        for name, must in (("ours", case.must), ("no PDL", case.must_without_pdl), *case.must_quantised):
             if must:
                 summary.append(target(f"{case}, {name}: x compiled", row["compiled"] / row[name], must))
     summary.append(target("an eager step: worst x stock", min(r["stock step"] / r["our step"] for r in rows), 2))

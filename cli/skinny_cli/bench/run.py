@@ -16,6 +16,7 @@ from .common import Bench, Row
 from .gemm import gemm_suite, sweep_suite, tuned_suite
 from .generate import generate_suite
 from .host import host_suite
+from .lowbit import lowbit_suite
 from .mlp import mlp_suite
 from .rows import rows_suite
 
@@ -24,6 +25,7 @@ SUITES = {
     "rows": rows_suite,
     "host": host_suite,
     "mlp": mlp_suite,
+    "lowbit": lowbit_suite,
     "generate": generate_suite,
     "sweep": sweep_suite,
     "tuned": tuned_suite,

@@ -75,7 +75,7 @@ def plan_packed(c: Call, accumulate: bool) -> Plan:
         c.x.dtype not in layout.KERNEL_DTYPES
         or c.dtype() not in gpu.manifest.kinds
         or m * c.k * max(c.sizes) == 0
-        or max(m << 11, *c.sizes, c.k << 8) >= 2**30  # what grids and 32-bit offsets reach
+        or max(m << 12, *c.sizes, c.k << 8) >= 2**30  # what grids and 32-bit offsets reach
     ):
         return _fallback(f"no kernel for {c.x.dtype} x int{c.bits} -> {c.dtype()}, {m}x{max(c.sizes)}x{c.k}")
     if not all(t.is_contiguous() and t.data_ptr() % 16 == 0 for part in parts for t in part[:2]):

@@ -32,7 +32,7 @@ def _nvidia_tiles(bits: int, folds: bool) -> Iterator[Tile]:
     if bits == 4:
         yield from (Tile(8, 8, 1, 2, group=32), Tile(32, 8, 2))
     if bits == 4 or (folds and bits in (2, 8)):
-        yield Tile(16, 8, 1, 2 if bits <= 4 else None)
+        yield Tile(16, 4, 3 if bits == 4 else 2, 3)
 
 
 def _amd_tiles(bits: int, folds: bool) -> Iterator[Tile]:

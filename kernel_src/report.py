@@ -25,15 +25,15 @@ _COLUMNS = (
 
 
 def _label(variant: Variant) -> str | None:
-    """None for the variants that the page leaves out: fp16 twins of bf16 ones, and those for odd rows."""
+    """None for the variants that the page leaves out: fp16 twins, most integer widths, and odd rows."""
     p = variant.params
-    if p.get("DTYPE") == "fp16":
+    if p.get("DTYPE") == "fp16" or ("GROUP" in p and p["WEIGHT"] not in ("int2", "int4", "int8")):
         return None
     if "BLOCK_M" in p:
         scales = ", block scales" * (p.get("SCALES") == "blocks") + ", norm" * p.get("NORM", False)
-        scales += ", SwiGLU" * p.get("SWIGLU", False)
+        scales += ", SwiGLU" * p.get("SWIGLU", False) + ", small groups" * (p.get("GROUP") == 32)
         tile = f"{p['BLOCK_M']}x{p['BLOCK_N']}, depth {p['DEPTH']}"
-        return f"{'sparse ' * (p['LOOP'] == 'sparse')}GEMM {p['DTYPE']} x {p['WEIGHT']}{scales}, {tile}"
+        return f"{'sparse ' * (p.get('LOOP') == 'sparse')}GEMM {p['DTYPE']} x {p['WEIGHT']}{scales}, {tile}"
     if p.get("OP") in ("norm", "silu_mul") and p["ALIGNED"] and p["SPAN"] != "loop":
         return f"{p['OP']}{' to fp8' * p['FP8']}, {p['SPAN']} of {p['BLOCK']}"
     return "attention" if "SLOTS" in p else None
@@ -44,7 +44,8 @@ def _row(variant: Variant, target: Target) -> tuple[object, ...]:
     lds = compiled.metadata.shared
     blocks = blocks_per_unit(target, compiled)
     if "BLOCK_M" in p:
-        in_flight = variant.warps * p["BLOCK_N"] * p["SLICE_BYTES"] * p["DEPTH"]
+        slice_bytes = p.get("SLICE_BYTES") or 16 * int(p["WEIGHT"].removeprefix("int"))
+        in_flight = variant.warps * p["BLOCK_N"] * slice_bytes * p["DEPTH"]
     elif "SLOTS" in p:
         in_flight = variant.warps * p["SLOTS"] * p["WIDTH"] * 4  # 16-bit keys and values
     else:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from triton import JITFunction
 
 from .attention import decode_attention, merge_attention
+from .bitserial import bitserial_variants
 from .catalogue_packed import packed_variants
 from .compiler import Variant
 from .dequantize import dequantize
@@ -141,7 +142,7 @@ AMD_FUSED_TILES = dict.fromkeys(HOPPER_FUSED_TILES, _AMD_FUSED)
 
 def catalogue(target: Target) -> list[Variant]:
     variants = [*_gemms(target), *sparse_variants(target), *_row_kernels(target)]
-    variants += [*_fused_gemms(target), *_attention(target), *packed_variants(target)]
+    variants += [*_fused_gemms(target), *_attention(target), *packed_variants(target), *bitserial_variants(target)]
     variants.append(Variant(sum_splits, 128 // target.warp_size, {"BLOCK_N": 128}))
     variants += [Variant(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
     return [v for v in variants if target.fp8 or not (v.params.get("FP8") or v.params.get("WEIGHT") == "fp8")]

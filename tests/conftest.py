@@ -19,6 +19,7 @@ SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 settings.register_profile(
     "seeded", derandomize=True, database=None, deadline=None, max_examples=25, suppress_health_check=list(HealthCheck)
 )
+settings.register_profile("thorough", settings.get_profile("seeded"), max_examples=1000)
 settings.load_profile("seeded")
 
 

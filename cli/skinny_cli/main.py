@@ -96,7 +96,7 @@ def _shape(text: str) -> tuple[int, int]:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="Of gemm, rows, host, mlp, generate, sweep and tuned. Default: the first five."),
+        typer.Argument(help="By default gemm, rows, host, mlp and generate. Also: lowbit, bitserial, sweep, tuned."),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Also write every figure to this file.")] = None,
 ) -> None:

@@ -6,6 +6,8 @@ from .models.matching import tag_layers
 from .models.swap import accelerate, restore
 from .ops.activation import silu_mul, silu_mul_fp8
 from .ops.attention import decode_attention
+from .ops.bitserial import bitserial_dense
+from .ops.bitserial_pack import bitpack
 from .ops.compat import residual_rms, skinny_gemm, swiglu
 from .ops.linear import linear
 from .ops.norm import rms_norm, rms_norm_fp8
@@ -19,6 +21,8 @@ from .tools.tuning import tune
 __all__ = [
     "QuantizedWeight",
     "accelerate",
+    "bitpack",
+    "bitserial_dense",
     "check",
     "decode_attention",
     "fp8_dtype",

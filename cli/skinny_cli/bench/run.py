@@ -12,6 +12,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..hub import exported_kernel
+from .bitserial import bitserial_suite
 from .common import Bench, Row
 from .gemm import gemm_suite, sweep_suite, tuned_suite
 from .generate import generate_suite
@@ -29,6 +30,7 @@ SUITES = {
     "generate": generate_suite,
     "sweep": sweep_suite,
     "tuned": tuned_suite,
+    "bitserial": bitserial_suite,
 }
 
 

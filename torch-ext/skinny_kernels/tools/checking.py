@@ -26,7 +26,7 @@ from ..runtime.manifest import Variant
 from ..runtime.paths import record_paths
 from ..runtime.plans import force
 from ..runtime.problem import Problem, queue_bytes, row_step
-from . import samples
+from . import bitserial_cases, samples
 from .session import Progress, count_on_stderr, require_gpu
 
 
@@ -239,4 +239,6 @@ _CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
     "gemm_packed": _packed_cases,
     "dequantize_packed": _dequantize_packed_cases,
     "rowwise": _row_cases,
+    "bitserial_pack": bitserial_cases.pack_cases,
+    "bitserial_dense": bitserial_cases.dense_cases,
 }

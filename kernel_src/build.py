@@ -43,7 +43,9 @@ def build(targets: list[str], folder: Path) -> None:
         # Last, because a folder without a manifest counts as not built.
         variants = [entry for entry, _ in results]
         facts = {fact: getattr(target, fact) for fact in ("pdl", "bandwidth", "latency", "tile_reach")}
-        manifest = {"format": MANIFEST_FORMAT, **facts, "kinds": KINDS, "variants": variants}
+        # `all_targets` tells `publish` what a complete tree holds.
+        header = {"format": MANIFEST_FORMAT, "target": name, "all_targets": sorted(TARGETS)}
+        manifest = {**header, **facts, "kinds": KINDS, "variants": variants}
         (folder / name / "manifest.json").write_text(json.dumps(manifest))
 
 

@@ -1,6 +1,7 @@
 """The facts of each GPU target. Every vendor difference that a kernel depends on is a field here."""
 
 import contextlib
+import json
 import os
 import re
 import shutil
@@ -52,10 +53,13 @@ DEFAULT_TARGET = "gfx942"
 
 
 def wanted_targets() -> list[str]:
-    """Those that SKINNY_KERNELS_TARGETS names; else this machine's GPUs; else the default."""
+    """Those that SKINNY_KERNELS_TARGETS names, which may be `all`; else this machine's GPUs; else the default."""
     names = re.findall(r"[^,;\s]+", os.environ.get("SKINNY_KERNELS_TARGETS", ""))
-    if unknown := [name for name in names if name not in TARGETS]:
-        raise ValueError(f"SKINNY_KERNELS_TARGETS names {', '.join(unknown)}; the targets are {', '.join(TARGETS)}")
+    choices = [*TARGETS, "all"]
+    if unknown := [name for name in names if name not in choices]:
+        raise ValueError(f"SKINNY_KERNELS_TARGETS names {', '.join(unknown)}; the choices are {', '.join(choices)}")
+    if "all" in names:
+        return sorted(TARGETS)
     return sorted(set(names) or _installed_gpus() & set(TARGETS) or {DEFAULT_TARGET})
 
 
@@ -71,3 +75,7 @@ def _installed_gpus(amd_nodes: Path = Path("/sys/class/kfd/kfd/topology/nodes"))
         answer = subprocess.run(query, capture_output=True, text=True, check=False).stdout
         found |= {f"sm_{major}{minor}" for major, minor in re.findall(r"^(\d+)\.(\d)$", answer, re.MULTILINE)}
     return found
+
+
+if __name__ == "__main__":
+    print(json.dumps(list(TARGETS)))  # for the workflow's matrix

@@ -38,7 +38,7 @@ def export(folder: Path, package: Path | None = None) -> dict[str, list[str]]:
     variants = {f"torch-{backend}": backend for backend in BACKENDS}
     build = folder / "build"
     for path in (build / name for name in variants):
-        if path.exists() and not _is_an_export(path):
+        if path.exists() and not is_an_export(path):
             raise ValueError(f"{path} exists and is not an export of {NAME}; choose another folder")
 
     sources = {
@@ -60,18 +60,18 @@ def export(folder: Path, package: Path | None = None) -> dict[str, list[str]]:
     return included
 
 
-def _is_an_export(variant: Path) -> bool:
+def is_an_export(variant: Path) -> bool:
     metadata = variant / "metadata.json"
     return metadata.is_file() and f'"{NAME}"' in metadata.read_text(errors="replace")
 
 
-def _digests(files: dict[str, bytes]) -> dict[str, str]:
+def digests(files: dict[str, bytes]) -> dict[str, str]:
     return {name: base64.b64encode(hashlib.sha256(files[name]).digest()).decode() for name in sorted(files)}
 
 
 def _write_variant(folder: Path, backend: str, files: dict[str, bytes]) -> None:
     # The id names the module and the op namespace. It follows the content, so that builds never mix in a process.
-    content = hashlib.sha256(json.dumps(_digests(files)).encode()).hexdigest()[:12]
+    content = hashlib.sha256(json.dumps(digests(files)).encode()).hexdigest()[:12]
     identity = f"_{NAME.replace('-', '_')}_{backend}_{content}"
     files = files | {"_ops.py": _OPS.format(id=identity).encode()}
     metadata = {
@@ -81,7 +81,7 @@ def _write_variant(folder: Path, backend: str, files: dict[str, bytes]) -> None:
         "license": LICENSE,
         "python-depends": [],
         "backend": {"type": backend},
-        "digest": {"algorithm": "sha256", "files": _digests(files)},
+        "digest": {"algorithm": "sha256", "files": digests(files)},
     }
     for name, data in (files | {"metadata.json": json.dumps(metadata, indent=1).encode()}).items():
         (folder / name).parent.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,9 @@
 """Loads the package the way that Hub users get it."""
 
+import atexit
+import functools
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -11,15 +14,22 @@ from unittest import mock
 from .export import NAME, export
 
 
+@functools.cache
+def _export() -> str:
+    """Kept until the process ends: a build reads its binaries from where it was first loaded, on every later load."""
+    folder = tempfile.mkdtemp()
+    atexit.register(shutil.rmtree, folder)
+    export(Path(folder))
+    return folder
+
+
 @contextmanager
 def exported_kernel() -> Iterator[Any]:
     """Export to a temporary folder, and load that with `get_kernel`, redirected so that it asks no server."""
     from kernels import get_kernel
 
     repo = f"local/{NAME}"
-    with tempfile.TemporaryDirectory() as folder:
-        export(Path(folder))
-        redirects = ":".join(filter(None, (os.environ.get("LOCAL_KERNELS"), f"{repo}={folder}")))
-        with mock.patch.dict(os.environ, LOCAL_KERNELS=redirects):
-            kernel = get_kernel(repo, version=1)
-        yield kernel
+    redirects = ":".join(filter(None, (os.environ.get("LOCAL_KERNELS"), f"{repo}={_export()}")))
+    with mock.patch.dict(os.environ, LOCAL_KERNELS=redirects):
+        kernel = get_kernel(repo, version=1)
+    yield kernel

@@ -48,6 +48,27 @@ def export(folder: Path) -> None:
 
 
 @app.command()
+def publish(
+    repo: Annotated[str, typer.Argument(metavar="ORG/NAME", help="A kernel repository; created if there is none.")],
+    tree: Annotated[
+        Path | None, typer.Option(help="A folder that `export` wrote.", show_default="the installed package")
+    ] = None,
+    private: Annotated[bool, typer.Option("--private", help="Create the repository as a private one.")] = False,
+    dry_run: Annotated[bool, typer.Option("--dry-run", help="Verify the tree, and ask no server.")] = False,
+) -> None:
+    """Verify a tree with every target, and upload it to the Hub in one commit, with the card."""
+    with _plain_errors():
+        from .publish import BRANCH, release_files, upload
+
+        files = release_files(repo, tree)
+        summary = f"{len(files)} files, {sum(map(len, files.values())) / 1e6:.1f} MB, to branch {BRANCH} of {repo}"
+        if dry_run:
+            typer.echo(f"Would publish {summary}.")
+        else:
+            typer.echo(f"Published {summary}: commit {upload(repo, files, private=private)}")
+
+
+@app.command()
 def check(device: Device = "cuda") -> None:
     """Run every binary for this GPU against fp64, and print a report fit for a bug tracker."""
     import skinny_kernels

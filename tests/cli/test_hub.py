@@ -14,18 +14,16 @@ import kernels
 import pytest
 import tomllib
 import torch
-from huggingface_hub import snapshot_download
 from transformers import AutoModelForCausalLM, KernelConfig
 
-from skinny_cli import export as exporting
-from skinny_cli.export import export
+from kernel_src.targets import TARGETS
+from skinny_cli.export import export, installed_package
 
 from ..models.test_swap import ALL_SWAPPED, logits, tiny
 from ..support import paths
-from .loopback_hub import serve
+from .loopback_hub import REPO
 
 ROOT = Path(__file__).parents[2]
-REPO = "example/skinny-kernels"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 DEVICE_TYPE = "rocm" if DEVICE == "cuda" and torch.version.hip else DEVICE
 
@@ -39,7 +37,8 @@ def assert_works(kernel):
 
 def test_the_tree(tree):
     general = tomllib.loads((ROOT / "build.toml").read_text())
-    for backend, targets in {"rocm": ["gfx90a", "gfx942", "gfx950"], "cuda": ["sm_90"], "cpu": []}.items():
+    for backend in general["general"]["backends"]:
+        targets = sorted(name for name, t in TARGETS.items() if t.backend.replace("hip", "rocm") == backend)
         variant = tree / "build" / f"torch-{backend}"
         metadata = json.loads((variant / "metadata.json").read_text())
         files = [p for p in variant.rglob("*") if p.is_file() and p.name != "metadata.json" and p.suffix != ".pyc"]
@@ -50,6 +49,7 @@ def test_the_tree(tree):
         assert sorted(path.name for path in variant.glob("binaries/*")) == targets
         assert all(metadata[key] == general["general"][key] for key in ("name", "version", "license"))
         assert {path.suffix[1:] for path in files} <= set(general["torch-noarch"]["pyext"])
+        assert (variant / "__init__.py").is_file() and not (variant / "skinny_kernels").exists()  # the builder's layout
 
 
 def test_the_official_parser_accepts_build_toml(tmp_path):
@@ -61,7 +61,7 @@ def test_the_official_parser_accepts_build_toml(tmp_path):
 
 
 def test_the_package_imports_only_torch_and_the_standard_library():
-    for path in exporting.installed_package().rglob("*.py"):
+    for path in installed_package().rglob("*.py"):
         module = ast.parse(path.read_text())
         for node in ast.walk(module):
             absolute = isinstance(node, ast.ImportFrom) and node.level == 0
@@ -80,38 +80,46 @@ def test_local_kernels(tree, monkeypatch):
 
 
 @pytest.mark.kernels_ci
-@pytest.mark.skipif("LOCAL_KERNELS" not in os.environ, reason="the Hub's builder sets LOCAL_KERNELS to what it built")
+@pytest.mark.skipif("LOCAL_KERNELS" not in os.environ, reason="needs LOCAL_KERNELS=a/name=a built tree")
 def test_what_the_builder_built():
     assert_works(kernels.get_kernel(os.environ["LOCAL_KERNELS"].partition("=")[0], version=1, trust_remote_code=True))
 
 
-@pytest.mark.slow
-def test_get_kernel_from_a_hub_and_then_offline(tree, tmp_path):
-    program = f"""
-import sys; sys.modules["triton"] = None
-import torch, kernels
-kernel = kernels.get_kernel({REPO!r}, version=1, trust_remote_code=True)
-x = torch.ones(2, 64, dtype=torch.bfloat16, device={DEVICE!r})
-assert (kernel.linear(x, x) == 64).all() and kernel.__file__.startswith({str(tmp_path)!r})
-assert "torch._dynamo" not in sys.modules and "transformers" not in sys.modules
-"""
-    with serve(REPO, tree) as endpoint:
-        environment = os.environ | {"HF_ENDPOINT": endpoint, "HF_HOME": str(tmp_path), "HF_HUB_CACHE": str(tmp_path)}
-        subprocess.run([sys.executable, "-c", program], env=environment, check=True)
-        if kernels.__version__.startswith("0.16"):  # offline, it wants every variant, and a note of v1's commit
-            snapshot_download(REPO, repo_type="kernel", revision="v1", cache_dir=tmp_path, endpoint=endpoint)
-    subprocess.run([sys.executable, "-c", program], env=environment | {"HF_HUB_OFFLINE": "1"}, check=True)
+def registered_ops(namespace=""):
+    return {name for name in torch._C._dispatch_get_all_op_names() if name.startswith(namespace)}
 
 
-def test_two_builds_live_side_by_side(tree, tmp_path):
-    package = shutil.copytree(exporting.installed_package(), tmp_path / "package")
-    with (package / "__init__.py").open("a") as file:
-        file.write("OTHER = True\n")
-    export(tmp_path, package)
-    first, second = kernels.get_local_kernel(tree), kernels.get_local_kernel(tmp_path)
-    assert second.OTHER and not hasattr(first, "OTHER") and first._ops.ops is not second._ops.ops
+def test_two_builds_live_side_by_side(tree, other_tree):
+    first, before = kernels.get_local_kernel(tree), registered_ops()
+    second = kernels.get_local_kernel(other_tree)
+    assert second.OTHER and not hasattr(first, "OTHER")
+    # The builder's rule: every op is in the build's own namespace.
+    renamed = {name.replace(first.__name__, second.__name__) for name in registered_ops(first.__name__)}
+    assert registered_ops() - before == renamed and f"{second.__name__}::linear" in renamed
     assert_works(first)
     assert_works(second)
+
+
+def test_one_build_loads_from_two_folders(tree, tmp_path):
+    """kernels 0.16 executes `__init__.py` again, and finds the modules below it already imported."""
+    first = kernels.get_local_kernel(tree)
+    second = kernels.get_local_kernel(shutil.copytree(tree, tmp_path / "copy"))
+    assert all(getattr(first, name) is getattr(second, name) for name in first.__all__)
+    second.accelerate(model := tiny(device=DEVICE))
+    assert ops_run(first, model) == ALL_SWAPPED
+    assert_works(second)
+
+
+def test_the_commands_export_lasts_as_long_as_its_process():
+    program = """
+import os, sys; sys.path += ["torch-ext", "cli"]
+from skinny_cli.hub import exported_kernel
+for _ in range(2):
+    with exported_kernel() as kernel:
+        assert os.path.exists(kernel.layers.__file__)
+print(kernel.layers.__file__)
+"""
+    assert not Path(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip()).exists()
 
 
 def test_an_export_replaces_an_export_and_nothing_else(tmp_path):

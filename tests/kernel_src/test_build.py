@@ -1,10 +1,9 @@
 """The compile step, and installing."""
 
-import os
 import shutil
 import subprocess
 import sys
-import zipfile
+import venv
 from pathlib import Path
 
 import pytest
@@ -28,6 +27,7 @@ def test_each_target_is_built_and_within_its_budget(name):
     ("value", "installed", "expected"),
     [
         ("sm_90, gfx942", {"gfx950"}, ["gfx942", "sm_90"]),
+        ("all", {"gfx950"}, sorted(targets.TARGETS)),
         ("", {"gfx950", "sm_75"}, ["gfx950"]),
         ("", {"sm_75"}, ["gfx942"]),
     ],
@@ -54,17 +54,68 @@ def test_the_machines_gpus_are_found(tmp_path, monkeypatch):
     assert targets._installed_gpus(tmp_path) == {"gfx942", "gfx90a", "sm_90"}
 
 
+@pytest.fixture
+def source(tmp_path):
+    """The checkout, with nothing built."""
+    ignored = shutil.ignore_patterns(".*", "binaries", "build", "dist", "result", "*.egg-info", "__pycache__")
+    return shutil.copytree(ROOT, tmp_path / "source", ignore=ignored, symlinks=True)
+
+
+def built(source, *options):
+    subprocess.run([sys.executable, "-m", "build", "--no-isolation", *options, source], check=True)
+    (file,) = (source / "dist").iterdir()
+    return file
+
+
+def committed(source):
+    author = ["-c", "user.name=A maintainer", "-c", "user.email=maintainer@example.com", "-c", "commit.gpgsign=false"]
+    for words in (["init"], ["add", "."], [*author, "commit", "-m", "Release"]):
+        subprocess.run(["git", *words], cwd=source, check=True)
+    return f"git+{source.as_uri()}"
+
+
+def new_venv(folder):
+    """It sees this process's libraries, such as torch, but not the checkout. Returns its site-packages."""
+    venv.create(folder, symlinks=True)
+    (site,) = folder.glob("lib/*/site-packages")
+    ours = (ROOT, ROOT / "torch-ext", ROOT / "cli")
+    (site / "libraries.pth").write_text("\n".join(path for path in sys.path if Path(path).absolute() not in ours))
+    return site
+
+
+# Triton's cache knows an AMD binary by its source's path. So the wheel's are compiled anew, which shows that a build
+# is reproducible, and the others come from the cache.
 @pytest.mark.slow
-def test_a_wheel_from_the_sdist_has_the_same_binaries_and_runs(tmp_path):
-    ignored = shutil.ignore_patterns(".*", "binaries", "build", "*.egg-info", "__pycache__")
-    source = shutil.copytree(ROOT, tmp_path / "source", ignore=ignored)
-    environment = os.environ | {"SKINNY_KERNELS_TARGETS": "gfx90a"}
-    subprocess.run(
-        [sys.executable, "-m", "build", "--no-isolation", "-o", tmp_path, source], env=environment, check=True
+@pytest.mark.parametrize(
+    ("package", "target"),
+    [
+        pytest.param(lambda source: built(source, "--wheel"), "gfx90a", id="wheel"),
+        pytest.param(lambda source: built(source, "--sdist"), "sm_90", id="sdist"),
+        pytest.param(committed, "sm_90", id="git"),
+    ],
+)
+def test_an_install_has_the_same_binaries_and_runs_the_demo(package, target, source, tmp_path, monkeypatch):
+    def run(program, *words):
+        return subprocess.check_output([tmp_path / "venv/bin" / program, *words], cwd=tmp_path, text=True)
+
+    monkeypatch.setenv("SKINNY_KERNELS_TARGETS", target)
+    monkeypatch.delenv("SKINNY_KERNELS_STRICT")  # this machine's GPU may be another
+    site = new_venv(tmp_path / "venv")
+    run(
+        "python",
+        "-m",
+        "pip",
+        "install",
+        "--no-index",
+        "--no-build-isolation",
+        "--force-reinstall",
+        "--no-deps",
+        package(source),
     )
-    (wheel,) = tmp_path.glob("*.whl")
-    zipfile.ZipFile(wheel).extractall(site := tmp_path / "site")
-    built = {path.name: path.read_bytes() for path in site.glob("skinny_kernels/binaries/*/*")}
-    assert built == {path.name: path.read_bytes() for path in (BINARIES / "gfx90a").iterdir()}
-    command = [sys.executable, "-m", "skinny_cli", "export", tmp_path / "hub"]
-    assert "torch-rocm: gfx90a\n" in subprocess.check_output(command, cwd=site, text=True)
+    shutil.rmtree(source)
+    installed = {path.name: path.read_bytes() for path in site.glob("skinny_kernels/binaries/*/*")}
+    assert installed == {path.name: path.read_bytes() for path in (BINARIES / target).iterdir()}
+    assert (site / "skinny_cli/CARD.md").read_bytes() == (ROOT / "CARD.md").read_bytes()
+    assert f": {target}\n" in run("skinny-kernels", "export", "hub")
+    output = run("skinny-kernels", "demo", "--tokens", "2")
+    assert "Swapped 211 Linear" in output and output.count("tokens/s") == 2

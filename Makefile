@@ -3,33 +3,58 @@
 PYTHON ?= python3
 VENV ?= .venv
 TORCH ?= torch==2.13.0
+# Where `make hub` writes the Hub's tree.
+TREE ?= dist/hub
 BIN := $(VENV)/bin
 # The compiler stays apart from the Triton that torch brings, which is usually another version.
-COMPILER := PYTHONPATH=$(abspath $(VENV))/compiler
+COMPILER := $(abspath $(VENV))/compiler
+# So does the oldest supported set of transformers, kernels and huggingface_hub, from the newest.
+OLDEST := $(abspath $(VENV))/oldest
 PYTEST := $(BIN)/python -m pytest -n 2
+CLI := PYTHONPATH=torch-ext:cli $(BIN)/python -m skinny_cli
 
-.PHONY: demo test quick lint compile compile-all
+# PREBUILT=1 takes the binaries that are in torch-ext/, as the workflow's later jobs take those of the first.
+ifndef PREBUILT
+SOME_BINARIES := compile
+ALL_BINARIES := compile-all
+endif
 
-demo: $(VENV)/models.done compile
-	PYTHONPATH=torch-ext:cli $(BIN)/python -m skinny_cli demo
+.PHONY: demo check bench test test-oldest quick lint targets compile compile-all hub publish
 
-test: $(VENV)/test.done compile-all
-	$(COMPILER) $(PYTEST) $(ARGS)
+demo check bench: $(VENV)/models.done $(SOME_BINARIES)
+	$(CLI) $@ $(ARGS)
 
-quick: $(VENV)/test.done compile-all
-	$(COMPILER) $(PYTEST) -m "not slow" -k "not gfx950 and not gfx90a" $(ARGS)
+test: $(VENV)/test.done $(ALL_BINARIES)
+	PYTHONPATH=$(COMPILER) $(PYTEST) $(ARGS)
+
+# The newest huggingface_hub registers a pytest plugin that the oldest does not have.
+test-oldest: $(VENV)/test.done $(VENV)/oldest.done $(ALL_BINARIES)
+	PYTHONPATH=$(OLDEST):$(COMPILER) $(PYTEST) -p no:huggingface_hub tests/cli tests/models $(ARGS)
+
+quick: $(VENV)/test.done $(ALL_BINARIES)
+	PYTHONPATH=$(COMPILER) $(PYTEST) -m "not slow" -k "not gfx950 and not gfx90a" $(ARGS)
 
 lint: $(VENV)/test.done
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 
+targets:
+	@$(PYTHON) -m kernel_src.targets
+
 # For SKINNY_KERNELS_TARGETS; else this machine's GPUs; else gfx942.
 compile: $(VENV)/compiler.done
-	$(COMPILER) $(BIN)/python -m kernel_src.build
+	PYTHONPATH=$(COMPILER) $(BIN)/python -m kernel_src.build
 
 compile-all: $(VENV)/compiler.done
-	SKINNY_KERNELS_TARGETS=gfx90a,gfx942,gfx950,sm_90 $(COMPILER) $(BIN)/python -m kernel_src.build
+	SKINNY_KERNELS_TARGETS=all PYTHONPATH=$(COMPILER) $(BIN)/python -m kernel_src.build
+
+hub: $(VENV)/publish.done $(ALL_BINARIES)
+	$(CLI) export $(TREE)
+
+# Uploads what `make hub` wrote to REPO=ORG/NAME.
+publish: $(VENV)/publish.done
+	$(CLI) publish "$$REPO" --tree $(TREE) $(ARGS)
 
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
@@ -42,11 +67,17 @@ $(VENV)/pip.done: | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --upgrade "pip>=25.1"
 	touch $@
 
-$(VENV)/compiler.done: pyproject.toml | $(VENV)/pip.done
-	$(BIN)/python -m pip install --quiet --upgrade --target $(VENV)/compiler --group compiler
+$(VENV)/torch.done: | $(VENV)/pip.done
+	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install --quiet $(TORCH)
 	touch $@
 
-$(VENV)/%.done: pyproject.toml | $(VENV)/pip.done
-	$(BIN)/python -m pip show --quiet torch 2>/dev/null || $(BIN)/python -m pip install --quiet $(TORCH)
+$(VENV)/models.done $(VENV)/test.done: | $(VENV)/torch.done
+
+$(VENV)/compiler.done $(VENV)/oldest.done: $(VENV)/%.done: pyproject.toml | $(VENV)/pip.done
+	rm -rf $(VENV)/$*
+	$(BIN)/python -m pip install --quiet --no-warn-conflicts --target $(VENV)/$* --group $*
+	touch $@
+
+$(VENV)/models.done $(VENV)/test.done $(VENV)/publish.done: $(VENV)/%.done: pyproject.toml | $(VENV)/pip.done
 	$(BIN)/python -m pip install --quiet --group $*
 	touch $@

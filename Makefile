@@ -24,14 +24,14 @@ endif
 demo check bench: $(VENV)/models.done $(SOME_BINARIES)
 	$(CLI) $@ $(ARGS)
 
-test: $(VENV)/test.done $(ALL_BINARIES)
+test: $(VENV)/test.done $(VENV)/compiler.done $(ALL_BINARIES)
 	PYTHONPATH=$(COMPILER) $(PYTEST) $(ARGS)
 
 # The newest huggingface_hub registers a pytest plugin that the oldest does not have.
-test-oldest: $(VENV)/test.done $(VENV)/oldest.done $(ALL_BINARIES)
+test-oldest: $(VENV)/test.done $(VENV)/compiler.done $(VENV)/oldest.done $(ALL_BINARIES)
 	PYTHONPATH=$(OLDEST):$(COMPILER) $(PYTEST) -p no:huggingface_hub tests/cli tests/models $(ARGS)
 
-quick: $(VENV)/test.done $(ALL_BINARIES)
+quick: $(VENV)/test.done $(VENV)/compiler.done $(ALL_BINARIES)
 	PYTHONPATH=$(COMPILER) $(PYTEST) -m "not slow" -k "not gfx950 and not gfx90a" $(ARGS)
 
 lint: $(VENV)/test.done

@@ -29,7 +29,7 @@ def release_files(repo: str, tree: Path | None) -> dict[str, bytes]:
 
 
 def upload(repo: str, files: dict[str, bytes], *, private: bool) -> str:
-    """Replace the branch's build in one commit, and then the card on `main`. Returns that commit's hash."""
+    """Replace the branch's build in one commit, and then the card on `main`. Returns the build's commit."""
     api = HfApi(token=True)
     try:
         api.create_repo(repo, repo_type="kernel", private=private or None, exist_ok=True)

@@ -1,6 +1,7 @@
 """The compile step: `python -m kernel_src.build [FOLDER]` writes each target's binaries and manifest. Needs no GPU."""
 
 import argparse
+import hashlib
 import json
 import multiprocessing
 import os
@@ -46,6 +47,7 @@ def build(targets: list[str], folder: Path) -> None:
         # `all_targets` tells `publish` what a complete tree holds.
         header = {"format": MANIFEST_FORMAT, "target": name, "all_targets": sorted(TARGETS)}
         manifest = {**header, **facts, "kinds": KINDS, "variants": variants}
+        manifest["sha256"] = hashlib.sha256(json.dumps(manifest).encode()).hexdigest()
         (folder / name / "manifest.json").write_text(json.dumps(manifest))
 
 

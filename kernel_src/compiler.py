@@ -2,6 +2,7 @@
 
 import hashlib
 import inspect
+import os
 import struct
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -53,7 +54,8 @@ def _llvm_libraries() -> dict[str, str]:
     libraries = {}
     for path in sorted(Path(__file__).parent.glob("*.ll")):
         # Triton's cache knows a library by name and path alone. The second name links nothing, but tracks the content.
-        libraries[path.stem] = libraries[hashlib.sha256(path.read_bytes()).hexdigest()] = str(path)
+        # The path is relative so that another checkout finds the same entries.
+        libraries[path.stem] = libraries[hashlib.sha256(path.read_bytes()).hexdigest()] = os.path.relpath(path)
     return libraries
 
 

@@ -70,8 +70,8 @@ jobs:
           path: dist/hub
           if-no-files-found: error
 
+  # It compiles for itself, to the same bytes, because the simulator reads the assembly in the compiler's cache.
   test:
-    needs: compile
     runs-on: ubuntu-24.04
     strategy:
       fail-fast: false
@@ -88,12 +88,7 @@ jobs:
       - uses: actions/setup-python@5fda3b95a4ea91299a34e894583c3862153e4b97 # v7.0.0
         with:
           python-version: ${{ env.PYTHON_VERSION }}
-      - uses: actions/download-artifact@3e5f45b2cfb9172054b4087a40e8e0b5a5461e7c # v8.0.1
-        with:
-          pattern: binaries-*
-          merge-multiple: true
-          path: ${{ env.BINARIES }}
-      - run: make ${{ matrix.goals }} PREBUILT=1
+      - run: make ${{ matrix.goals }}
 
   gpu:
     # Not for pull requests, whose code would run on your own machine.

@@ -45,13 +45,13 @@ def test_the_matrix_has_every_target():
     assert json.loads(make("targets", f"PYTHON={sys.executable}")) == list(TARGETS)
 
 
-def test_the_workflows_call_the_makefile_and_compile_once(tmp_path):
+def test_the_workflows_call_the_makefile_and_publish_what_the_matrix_compiled(tmp_path):
     compiling = []
     for program, *words in (command for workflow in WORKFLOWS for command in commands(workflow)):
         assert program == "make"
         if "kernel_src.build" in make("--dry-run", f"VENV={tmp_path}", "PREBUILT=", *words):
             compiling.append(words)
-    assert compiling == [["compile"]]
+    assert compiling == [["compile"], ["lint", "test"], ["test-oldest"]]
 
 
 @needs("actionlint")

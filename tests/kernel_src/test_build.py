@@ -83,14 +83,12 @@ def new_venv(folder):
     return site
 
 
-# Triton's cache knows an AMD binary by its source's path. So the wheel's are compiled anew, which shows that a build
-# is reproducible, and the others come from the cache.
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("package", "target"),
     [
         pytest.param(lambda source: built(source, "--wheel"), "gfx90a", id="wheel"),
-        pytest.param(lambda source: built(source, "--sdist"), "sm_90", id="sdist"),
+        pytest.param(lambda source: built(source, "--sdist"), "gfx942", id="sdist"),
         pytest.param(committed, "sm_90", id="git"),
     ],
 )
@@ -100,6 +98,8 @@ def test_an_install_has_the_same_binaries_and_runs_the_demo(package, target, sou
 
     monkeypatch.setenv("SKINNY_KERNELS_TARGETS", target)
     monkeypatch.delenv("SKINNY_KERNELS_STRICT")  # this machine's GPU may be another
+    if target == "gfx90a":  # the smallest is compiled anew, which shows that a build is reproducible
+        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     site = new_venv(tmp_path / "venv")
     run(
         "python",

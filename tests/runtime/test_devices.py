@@ -64,10 +64,11 @@ def copied_binaries(monkeypatch, tmp_path):
     return tmp_path / "gfx90a"
 
 
-def test_a_truncated_binary_is_never_launched(copied_binaries):
+@pytest.mark.parametrize("damage", [lambda path: path.write_bytes(path.read_bytes()[:-1]), lambda path: path.unlink()])
+def test_a_truncated_or_missing_binary_is_never_launched(copied_binaries, damage):
     for path in copied_binaries.glob("*.hsaco"):
-        path.write_bytes(path.read_bytes()[:-1])
-    with pose_as("gfx90a") as pose, pytest.raises(RuntimeError, match="does not match its manifest"):
+        damage(path)
+    with pose_as("gfx90a") as pose, pytest.raises(RuntimeError, match=r"hsaco (does not match|is missing).*Reinstall"):
         sk.silu_mul(torch.ones(1, 64, dtype=torch.float16))
     assert not pose.launched
 
@@ -77,3 +78,16 @@ def test_a_damaged_manifest_is_a_clear_error(copied_binaries, text):
     (copied_binaries / "manifest.json").write_text(text)
     with pytest.raises(RuntimeError, match=r"Cannot read .*manifest.json.*Reinstall"):
         manifest.read_manifest("gfx90a")
+
+
+def test_a_manifest_that_parses_but_was_changed_is_refused(copied_binaries):
+    path = copied_binaries / "manifest.json"
+    path.write_text(path.read_text().replace('"threads": 256', '"threads": 512', 1))
+    with pytest.raises(RuntimeError, match="its own checksum"):
+        manifest.read_manifest("gfx90a")
+
+
+def test_another_targets_folder_is_refused(copied_binaries):
+    copied_binaries.rename(copied_binaries.with_name("gfx942"))
+    with pytest.raises(RuntimeError, match="it is for gfx90a"):
+        manifest.read_manifest("gfx942")

@@ -36,6 +36,8 @@ class Variant:
 
     def read(self) -> bytes:
         """The binary. Drivers trust what they are given, so it is checked first."""
+        if not self.path.is_file():
+            raise RuntimeError(f"{self.path} is missing. {_REBUILD}")
         image = self.path.read_bytes()
         if hashlib.sha256(image).hexdigest() != self.sha256:
             raise RuntimeError(f"{self.path} does not match its manifest. {_REBUILD}")
@@ -71,6 +73,11 @@ def read_manifest(target: str) -> Manifest:
         data = json.loads(path.read_bytes())
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']}, and this package reads format {FORMAT}")
+        # A wrong offset or block size would be launched, and give wrong results.
+        if data.pop("sha256") != hashlib.sha256(json.dumps(data).encode()).hexdigest():
+            raise ValueError("it does not match its own checksum")
+        if data["target"] != target:
+            raise ValueError(f"it is for {data['target']}")
         variants = []
         for entry in data["variants"]:
             entry["arguments"] = tuple(Argument(*argument) for argument in entry["arguments"])

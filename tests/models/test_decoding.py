@@ -32,7 +32,7 @@ def test_the_error_is_no_more_than_stocks(gpu, name, dtype, record_property):
     assert mine <= 1.25 * theirs
 
 
-@pytest.mark.parametrize("weights", [None, "fp8"])
+@pytest.mark.parametrize("weights", [None, "fp8", "int4"])
 @pytest.mark.parametrize("name", ["qwen3", "phi3"])
 def test_a_layer_is_five_launches(gpu, name, weights):
     _, ours = pair(name, gpu, torch.bfloat16)

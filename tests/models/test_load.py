@@ -154,7 +154,7 @@ def test_arguments_reach_from_pretrained(tmp_path):
     assert model.get_submodule("model.layers.0.self_attn.q_proj").bias.dtype == model.dtype == torch.float16
     assert_same_bits({"": model.get_submodule(UP).weight_scale}, {"": tensors[f"{UP}.weight_scale"]})
     assert model.config.quantization_config == FORMATS["fbgemm"][0]
-    with pytest.raises(ValueError, match="tp_plan cannot be used with an FP8 checkpoint"):
+    with pytest.raises(ValueError, match="tp_plan cannot be used with a quantised checkpoint"):
         sk.load(tmp_path / "inner", tp_plan="auto")
 
 
@@ -192,7 +192,7 @@ def test_an_offloaded_checkpoint(gpu, may_fall_back, tmp_path, offload_buffers):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "gptq", "bits": 4}, "quant_method is 'gptq'"),
+        ({"quant_method": "hqq", "bits": 4}, "quant_method is 'hqq'"),
         (FINE_GRAINED | {"weight_block_size": [1, 32]}, r"blocks of \[1, 32\]"),
         (compressed("block", block_structure=[64, 64]), r"blocks of \[64, 64\]"),
         (compressed("group", group_size=32), "strategy 'group'"),

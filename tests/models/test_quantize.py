@@ -1,14 +1,12 @@
 """`accelerate(weights="fp8")`, and the layers that it makes."""
 
 import copy
-import math
-import pydoc_data.topics
 import weakref
 
 import pytest
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 import skinny_kernels as sk
 from skinny_kernels import layers
@@ -18,6 +16,7 @@ from skinny_kernels.models.quantized import QuantizedLinear
 from ..conftest import SMOLLM2
 from ..simulator.posing import pose_as
 from ..support import bits
+from .perplexity import perplexity
 from .test_swap import ALL_SWAPPED, TOKENS, logits, ops_run, tiny
 
 
@@ -87,45 +86,49 @@ def test_a_gpu_without_fp8(may_fall_back):
         assert (logits(model) - result).norm() < 0.05 * result.norm()
 
 
-def test_each_weight_is_freed_before_the_next_is_quantised(monkeypatch):
+@pytest.mark.parametrize("format", ["fp8", "int4"])
+def test_each_weight_is_freed_before_the_next_is_quantised(monkeypatch, format):
     model, alive = tiny(), []
     sk.accelerate(model)
     weights = [weakref.ref(module.weight) for module in model.model.modules() if isinstance(module, nn.Linear)]
 
-    def counting(weight):
+    def counting(*args, **options):
         alive.append(sum(reference() is not None for reference in weights))
-        return sk.quantize_fp8(weight)
+        return sk.quantize_weight(*args, **options)
 
-    monkeypatch.setattr(quantizing, "quantize_fp8", counting)
-    sk.accelerate(model, weights="fp8")
+    monkeypatch.setattr(quantizing, "quantize_weight", counting)
+    sk.accelerate(model, weights=format)
     assert alive == list(range(14, 0, -1))
 
 
-def test_peak_memory(real_gpu):
-    model = nn.Sequential(*(nn.Linear(2048, 2048, False, real_gpu, torch.bfloat16) for _ in range(8)))
-    layer_bytes, before = 2 * 2048 * 2048, torch.cuda.memory_allocated()
+@pytest.mark.parametrize(("format", "size", "kept"), [("fp8", 2048, 4.1), ("int4", 4096, 2.2)])
+def test_peak_memory(real_gpu, format, size, kept):
+    model = nn.Sequential(*(nn.Linear(size, size, False, real_gpu, torch.bfloat16) for _ in range(8)))
+    layer_bytes, before = 2 * size * size, torch.cuda.memory_allocated()
     torch.cuda.reset_peak_memory_stats()
-    sk.accelerate(model, weights="fp8")
+    sk.accelerate(model, weights=format)
     assert torch.cuda.max_memory_allocated() <= before + layer_bytes
-    assert torch.cuda.memory_allocated() < before - 3.9 * layer_bytes
+    assert torch.cuda.memory_allocated() < before - (8 - kept) * layer_bytes
 
 
-def test_an_interrupted_run_saves_rightly_and_can_go_on(monkeypatch, tmp_path):
+@pytest.mark.parametrize("weights", ["fp8", {"self_attn": "fp8", "mlp": "int4"}], ids=["fp8", "mixed"])
+def test_an_interrupted_run_saves_rightly_and_can_go_on(monkeypatch, tmp_path, weights):
     model = tiny()
     whole = copy.deepcopy(model)
 
-    def failing(weight):
+    def failing(*args, **options):
         if len(quantised(model)) == 3:
             raise torch.OutOfMemoryError
-        return sk.quantize_fp8(weight)
+        return sk.quantize_weight(*args, **options)
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(quantizing, "quantize_fp8", failing)
-        sk.accelerate(model, weights="fp8")
+        patch.setattr(quantizing, "quantize_weight", failing)
+        sk.accelerate(model, weights=weights)
     assert len(model.config.quantization_config["ignore"]) == 12
     model.save_pretrained(tmp_path)
     assert_same_bits(snapshot(sk.load(tmp_path)), snapshot(model))
-    assert sk.accelerate(model, weights="fp8") == sk.accelerate(whole, weights="fp8")
+    assert sk.accelerate(model, weights=weights) == sk.accelerate(whole, weights=weights)
+    assert model.config.quantization_config == whole.config.quantization_config
     assert_same_bits(snapshot(model), snapshot(whole))
 
 
@@ -146,6 +149,18 @@ def foreign_quantisation():
     return model
 
 
+def with_a_nan():
+    model = tiny()
+    model.model.layers[1].mlp.up_proj.weight.data[3, 5] = torch.nan
+    return model
+
+
+def partly_in_fp8():
+    model = tiny()
+    sk.accelerate(model, weights={"layers.1": "fp8"})
+    return model
+
+
 def partly_on_meta():
     model = tiny()
     model.model.layers[1].to("meta")
@@ -155,8 +170,17 @@ def partly_on_meta():
 @pytest.mark.parametrize(
     ("make", "weights", "message"),
     [
-        (tiny, "FP8", "must be None or 'fp8'"),
-        (tiny, torch.float8_e4m3fn, "must be None or 'fp8'"),
+        (tiny, "FP8", "must be None, 'fp8', or 'int1' to 'int8'"),
+        (tiny, torch.float8_e4m3fn, "must be None, 'fp8'"),
+        (tiny, "int9", "weights is 'int9'"),
+        (tiny, {}, "or map patterns"),
+        (tiny, {"mlp": 4}, r"weights\['mlp'\] is 4"),
+        (tiny, {"mlp": "int4", "attn": "int8"}, "'attn' in weights matches no linear layer"),
+        (tiny, {"*": "int4", "down_proj": "int8"}, r"'down_proj' in weights has no effect.*before '\*'"),
+        (tiny, {"*": None}, "no layer can be quantised"),
+        (lambda: tiny(tie_word_embeddings=True), {"lm_head": "int8", "*": "int4"}, "'lm_head' matches.*tied"),
+        (with_a_nan, "int4", r"layers\.1\.mlp\.up_proj\.weight holds NaN"),
+        (partly_in_fp8, "int4", r"layers\.1\.self_attn\.q_proj is fp8 already"),
         (lambda: tiny(dtype=torch.float32), "fp8", "not bf16 or fp16"),
         (lambda: nn.LayerNorm(8), "fp8", "no nn.Linear"),
         (foreign_quantisation, "fp8", "quantization_config already"),
@@ -248,20 +272,11 @@ def test_compiled(gpu):
 
 @pytest.mark.slow
 def test_smollm2_perplexity(record_property):
-    """On the start of eight topics of Python's language reference, with the GPU's kernels if there is one."""
+    """With the GPU's kernels, if there is one."""
     device = "cuda" if torch.cuda.is_available() else "cpu"
-    tokenizer = AutoTokenizer.from_pretrained(SMOLLM2)
     model = AutoModelForCausalLM.from_pretrained(SMOLLM2, dtype=torch.bfloat16, use_kernels=False).to(device)
-    topics = ("assignment", "class", "comparisons", "exceptions", "execmodel", "function", "import", "objects")
-    texts = [" ".join(pydoc_data.topics.topics[topic].split()) for topic in topics]
-    rows = [tokenizer(text, return_tensors="pt").input_ids[:, :256].to(device) for text in texts]
-
-    @torch.no_grad()
-    def perplexity():
-        return math.exp(sum(model(row, labels=row).loss.item() for row in rows) / len(rows))
-
-    stock = perplexity()
+    stock = perplexity(model)
     sk.accelerate(model, weights="fp8")
-    fp8 = perplexity()
+    fp8 = perplexity(model)
     record_property("perplexity in bf16 and in FP8", (stock, fp8))
     assert len(quantised(model)) == 210 and fp8 < 1.03 * stock < 40

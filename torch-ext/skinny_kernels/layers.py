@@ -8,19 +8,23 @@ import torch
 from torch import Tensor, nn
 
 from .ops.activation import silu_mul, silu_mul_apart
-from .ops.linear import linear
+from .ops.linear import Weight, linear
 from .ops.norm import rms_norm
+from .ops.quantized_weight import QuantizedWeight
 
 RESIDENT = "_skinny_resident_weight"  # where `accelerate` keeps a weight's stamp, on its module
 SILU_CLASSES = ("SiLU", "SiLUActivation")
 
 
-def stamp(weight: Tensor) -> tuple[int, int] | None:
+def stamp(weight: Weight) -> tuple[int, ...] | None:
     """What changes when a weight is moved or written; None for tensors that keep no count of writes."""
+    if isinstance(weight, QuantizedWeight):
+        data, scales = stamp(weight.data), stamp(weight.scales)
+        return None if data is None or scales is None else data + scales
     return None if weight.is_inference() else (weight.data_ptr(), weight._version)
 
 
-def is_static(module: nn.Module, weight: Tensor) -> bool:
+def is_static(module: nn.Module, weight: Weight) -> bool:
     if torch.compiler.is_compiling():
         return False  # the graph might write it
     resident = module.__dict__.get(RESIDENT)

@@ -9,10 +9,12 @@ from torch import Tensor, nn
 
 from .. import layers
 from ..ops.attention import decode_attention, has_kernel
-from ..ops.linear import linear
+from ..ops.linear import Weight, linear
+from ..ops.norm import rms_norm
 from ..runtime import devices
+from .fp8_linear import Float8Linear
+from .integer_linear import IntegerLinear
 from .matching import match, may_replace
-from .quantized import QuantizedLinear
 from .snapshot import read_once
 
 # Other families have the same attributes and other maths, so these are named.
@@ -154,10 +156,10 @@ class Decoder:
         self._require_match(norm, "RMSNorm")
         return self._plain(norm.weight, self.dtype)
 
-    def _operands(self, module: Any) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        if type(module) is QuantizedLinear:
+    def _operands(self, module: Any) -> tuple[Weight, Tensor | None, Tensor | None]:
+        if type(module) in (Float8Linear, IntegerLinear):
             require_unhooked(module)
-            self._plain(module.weight, devices.fp8_dtype(self.device))
+            self._plain(module.weight, devices.fp8_dtype(self.device) if module.format == "fp8" else torch.int32)
             return module.operands()
         self._require_match(module, "Linear")
         return self._plain(module.weight, self.dtype), module.bias, None
@@ -167,10 +169,23 @@ class Decoder:
         weight, bias, scale = operands[0] if len(modules) == 1 else zip(*operands, strict=True)
         static = all(layers.is_static(module, given[0]) for module, given in zip(modules, operands, strict=True))
         options: dict[str, Any] = {"weight": weight, "bias": bias, "weight_scale": scale}
-        if norm is not None:
-            options |= {"norm_weight": self._gain(norm), "eps": norm.variance_epsilon}
-            static = static and layers.is_static(norm, options["norm_weight"])
-        return partial(linear, static_weight=static, **options)
+        gain = None if norm is None else self._gain(norm)
+        static = static and (gain is None or layers.is_static(norm, gain))
+        project: Callable[..., Any] = partial(linear, static_weight=static, **options)
+        if (columns := _shared_columns(modules)) is not None:
+            if gain is None:
+                return lambda x, **more: project(x.index_select(-1, columns), **more)
+            normed = partial(rms_norm, weight=gain, eps=norm.variance_epsilon, static_weight=static)
+            return lambda x, **more: project(normed(x).index_select(-1, columns), **more)
+        return project if gain is None else partial(project, norm_weight=gain, eps=norm.variance_epsilon)
+
+
+def _shared_columns(modules: list[nn.Module]) -> Tensor | None:
+    """The order in which act-order layers take their input."""
+    first, *others = (getattr(module, "weight_columns", None) for module in modules)
+    if not all(other is first or (first is not None and other is not None and first.equal(other)) for other in others):
+        raise UnfusableError("layers that share an input take its columns in different orders")
+    return first
 
 
 def require_kernels(device: torch.device, dtype: torch.dtype, head_dim: int, turned: int) -> None:

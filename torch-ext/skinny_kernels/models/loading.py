@@ -7,9 +7,10 @@ from typing import Any
 
 import torch
 
-from .checkpoint import prepare_for_checkpoint
-from .formats import scale_layouts
-from .quantizing import check_format
+from .checkpoint import prepare_for_checkpoint, repack_layers
+from .formats import own_config, read_config, unreadable
+from .patterns import Weights, read_rules
+from .repacking import PACKED_NAMES
 from .swap import accelerate
 
 # The arguments of from_pretrained that say where the config is.
@@ -28,17 +29,20 @@ _SOURCE = (
 _SHARDING = ("device_mesh", "distributed_config", "tp_plan", "tp_size")
 
 
-def load(model_id: str | os.PathLike[str], *, weights: str | None = None, **from_pretrained_kwargs: Any) -> Any:
-    """`AutoModelForCausalLM.from_pretrained` and then `accelerate`. It opens FP8 checkpoints too.
+def load(
+    model_id: str | os.PathLike[str], *, weights: Weights = None, group_size: int = 128, **from_pretrained_kwargs: Any
+) -> Any:
+    """`AutoModelForCausalLM.from_pretrained` and then `accelerate`. It opens quantised checkpoints too.
 
     Args:
-        model_id: a Hub id or a folder. FP8 may be in the fine-grained, fbgemm or compressed-tensors format.
-        weights: as for `accelerate`. An FP8 checkpoint stays as it is.
+        model_id: a Hub id or a folder. FP8 may be in the fine-grained, fbgemm or compressed-tensors format, and
+            integers in ours, GPTQ's, AWQ's or compressed-tensors'.
+        weights, group_size: as for `accelerate`. Layers that are quantised already stay as they are.
         from_pretrained_kwargs: such as `device_map` and `dtype`. `use_kernels` is off unless asked for.
     """
     from transformers import AutoConfig, AutoModelForCausalLM
 
-    check_format(weights)
+    read_rules(weights, group_size)
     kwargs = {"use_kernels": "kernel_config" in from_pretrained_kwargs, **from_pretrained_kwargs}
     config = kwargs.get("config") or model_id
     if isinstance(config, (str, os.PathLike)):
@@ -47,9 +51,12 @@ def load(model_id: str | os.PathLike[str], *, weights: str | None = None, **from
     if _holder(config) is not None:
         kwargs = _through_our_quantizer(copy.deepcopy(config), kwargs)
     with torch.inference_mode(False):  # inference tensors count no writes, so they could never be static
-        model = AutoModelForCausalLM.from_pretrained(model_id, **kwargs)
-    accelerate(model, weights=weights)
-    return model
+        model, info = AutoModelForCausalLM.from_pretrained(model_id, **kwargs | {"output_loading_info": True})
+    unread = sorted(key for key in info["unexpected_keys"] if key.endswith(PACKED_NAMES))
+    if unread and info["missing_keys"]:  # transformers has made those weights up
+        raise unreadable(f"it holds {unread[0]}, but its config.json has no quantization_config")
+    accelerate(model, weights=weights, group_size=group_size)
+    return (model, info) if kwargs.get("output_loading_info") else model
 
 
 def _holder(config: Any) -> Any:
@@ -62,10 +69,10 @@ def _through_our_quantizer(config: Any, kwargs: dict[str, Any]) -> dict[str, Any
     """from_pretrained's arguments, with a config that names our quantizer in place of the format's own."""
     holder = _holder(config)
     stored = dict(holder.quantization_config)
-    scale_layouts(stored)  # refuses before the weights are downloaded
+    read_config(stored)  # refuses before the weights are downloaded
     for key in (*_SHARDING, "quantization_config", "state_dict"):
         if kwargs.get(key) is not None:
-            raise ValueError(f"{key} cannot be used with an FP8 checkpoint; device_map spreads one over several GPUs")
+            raise ValueError(f"{key} cannot be used with a quantised checkpoint; device_map spreads one over GPUs")
     holder.quantization_config = {"quant_method": _method(), "stored": stored, "key_mapping": kwargs.get("key_mapping")}
     # Given a config, from_pretrained no longer applies the arguments that override its fields.
     overrides = kwargs.keys() & config.to_dict().keys() - {"dtype", "quantization_config"}
@@ -97,12 +104,15 @@ def _method() -> str:
 
         def preprocess_model(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
             config = self.quantization_config
-            prepare_for_checkpoint(model, checkpoint_files, scale_layouts(config.stored), config.key_mapping)
+            self.packed = prepare_for_checkpoint(
+                model, checkpoint_files, read_config(config.stored), config.key_mapping
+            )
 
         def postprocess_model(self, model: Any, **_: Any) -> None:
             del model.hf_quantizer
             for part in (model.config, model.config.get_text_config(decoder=True)):
                 vars(part).pop("quantization_config", None)
-            model.config.quantization_config = self.quantization_config.stored
+            repack_layers(model, self.packed)
+            model.config.quantization_config = own_config() if self.packed else self.quantization_config.stored
 
     return __name__

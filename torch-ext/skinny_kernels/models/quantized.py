@@ -1,4 +1,4 @@
-"""The linear layer of a quantised model."""
+"""What the linear layers of a quantised model have in common."""
 
 from collections.abc import Callable
 from types import MethodType
@@ -8,93 +8,46 @@ import torch
 from torch import Tensor, nn
 
 from .. import layers
-from ..ops.fp8_formats import FN, FNUZ, NEGATIVE_ZERO, to_fn, to_native
-from ..ops.linear import linear
-from ..runtime import devices
+from ..ops.linear import Weight, linear
 
 
 class QuantizedLinear(nn.Module):
-    """`nn.Linear` with an FP8 weight and 16-bit activations. It runs on `linear` whether accelerated or not.
+    """`nn.Linear` with a quantised weight and 16-bit activations. It runs on `linear` whether accelerated or not."""
 
-    Its tensors have two forms. The stored form is the checkpoint's, and `state_dict` always gives it: e4m3fn, with
-    scales of the dtype they came in. The native form is what `linear` takes on the weight's device: e4m3fnuz on
-    gfx942, with fp32 scales. A resident layer holds the native form, and an offloaded one the stored form.
-    """
-
+    format: str
     in_features: int
     out_features: int
     weight: nn.Parameter
     bias: nn.Parameter | None
-    _scale_name: str
-    _stored_scale_dtype: torch.dtype
-    _negative_zeros: Tensor | None  # while the weight is e4m3fnuz: where the stored form has them; on the CPU
+    _stored_dtype: torch.dtype  # of `weight` in a state dict
 
     @classmethod
-    def convert(cls, module: Any, weight: Tensor, scale_name: str, scale: Tensor) -> None:
+    def _take_over(cls, module: Any, weight: Tensor) -> None:
         """Turn an `nn.Linear` into one of these in place, so that its hooks and all references to it stay."""
         module.__class__ = cls
-        module._scale_name, module._stored_scale_dtype, module._negative_zeros = scale_name, scale.dtype, None
         module.weight = nn.Parameter(weight, requires_grad=False)
-        module.register_buffer(scale_name, scale)
         if "_hf_hook" in module.__dict__:  # `forward` is a device_map's wrapper
             module._old_forward = MethodType(cls.forward, module)
         else:
             module.__dict__.pop("forward", None)
 
-    def operands(self) -> tuple[Tensor, Tensor | None, Tensor]:
-        """(weight, bias, weight_scale), as `linear` takes them. They are copies unless the layer is in native form."""
-        weight, scale = to_native(self.weight, getattr(self, self._scale_name))
-        return weight, self.bias, scale if scale.dtype == torch.float32 else scale.float()
+    def operands(self) -> tuple[Weight, Tensor | None, Tensor | None]:
+        """(weight, bias, weight_scale), as `linear` takes them."""
+        raise NotImplementedError
+
+    def make_native(self) -> None:
+        """Convert for the weight's device now, if the format depends on it, so that no call has to."""
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.weight.dtype == FNUZ and getattr(self.__dict__.get("_hf_hook"), "offload", False):
-            # The hook has cast the stored form to this dtype, by value, which overflows.
-            raise RuntimeError("an FP8 model cannot be offloaded once it is on a gfx942; use load(device_map=...)")
         weight, bias, scale = self.operands()
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(input.device.type):
             input = input.to(torch.get_autocast_dtype(input.device.type))
             bias = None if bias is None else bias.to(input.dtype)
         return linear(input, weight, bias, weight_scale=scale, static_weight=layers.is_static(self, weight))
 
-    @torch.inference_mode(False)  # inference tensors count no writes, so they could never be static
-    def make_native(self) -> None:
-        """Convert for the weight's device now, so that no call has to."""
-        self.weight.requires_grad_(False)  # from_pretrained turns it on
-        if self.weight.is_meta:
-            return
-        if self.weight.dtype == FN and devices.fp8_dtype(self.weight.device) == FNUZ:
-            self._negative_zeros = (self.weight.view(torch.uint8).flatten() == NEGATIVE_ZERO).nonzero()[:, 0].cpu()
-        elif self.weight.dtype != devices.fp8_dtype(self.weight.device):
-            self._make_stored()
-        weight, _, scale = self.operands()
-        self._hold(weight, scale)
-
-    def _make_stored(self) -> None:
-        weight, scale = self._stored()
-        self._hold(weight.to(self.weight.device), scale)
-        self._negative_zeros = None
-
-    def _hold(self, weight: Tensor, scale: Tensor) -> None:
-        if weight is not self.weight:
-            self.weight = nn.Parameter(weight, requires_grad=False)
-            self.__dict__.pop(layers.RESIDENT, None)  # the allocator may hand out the stamped address again
-        setattr(self, self._scale_name, scale)
-
-    def _stored(self) -> tuple[Tensor, Tensor]:
-        weight: Tensor = self.weight
-        scale = getattr(self, self._scale_name)
-        if weight.dtype == FNUZ:
-            weight, scale = to_fn(weight, scale)
-            if self._negative_zeros is not None and len(self._negative_zeros) and not weight.is_meta:
-                # On the CPU, or saving would need room on the GPU for a second model.
-                data = weight.view(torch.uint8).flatten().to("cpu", copy=True)
-                data[self._negative_zeros[data[self._negative_zeros] == 0]] = NEGATIVE_ZERO
-                weight = data.view(FN).view(weight.shape)
-        return weight, scale.to(self._stored_scale_dtype)
-
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> "QuantizedLinear":
-        """Behind `to`, `half` and the like. Of a cast, the weight and the scales take only the change of device."""
-        guarded = {id(tensor) for tensor in (self.weight, *self.buffers())}
+        """Behind `to`, `half` and the like. Of a cast, all but the bias take only the change of device."""
+        guarded = {id(tensor) for tensor in (*self.parameters(), *self.buffers()) if tensor is not self.bias}
 
         def keeping_dtype(tensor: Tensor) -> Tensor:
             if id(tensor) in guarded and (sample := fn(tensor.new_empty(0))).dtype != tensor.dtype:
@@ -105,21 +58,16 @@ class QuantizedLinear(nn.Module):
         self.make_native()
         return self
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        for name, tensor in zip(("weight", self._scale_name), self._stored(), strict=True):
-            destination[prefix + name] = tensor if keep_vars else tensor.detach()
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if (dtype := getattr(state_dict.get(f"{prefix}weight"), "dtype", FN)) != FN:
+    def _check_stored_dtype(self, state_dict: dict[str, Any], prefix: str) -> None:
+        if (dtype := getattr(state_dict.get(f"{prefix}weight"), "dtype", self._stored_dtype)) != self._stored_dtype:
             raise TypeError(
-                f"{prefix}weight is {dtype} in the state dict, but the layer is quantised and takes {FN}; "
-                "load these weights into a 16-bit model, and quantise that"
+                f"{prefix}weight is {dtype} in the state dict, but the layer is quantised and takes "
+                f"{self._stored_dtype}; load these weights into a 16-bit model, and quantise that"
             )
-        self._make_stored()
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        self.make_native()
+
+    def describe(self) -> str:
+        return self.format
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, weight={self.weight.dtype}"
+        return f"{sizes}, bias={self.bias is not None}, weight={self.describe()}"

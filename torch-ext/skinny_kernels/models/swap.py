@@ -8,15 +8,18 @@ from types import MethodType
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from .. import layers
 from ..ops.layout import KERNEL_DTYPES
+from ..ops.linear import Weight
+from ..ops.quantized_weight import QuantizedWeight
 from ..runtime import devices
 from .fusion import fuse, unfuse
 from .matching import is_ours, match, may_replace
+from .patterns import Weights, read_rules
 from .quantized import QuantizedLinear
-from .quantizing import check_format, choose_layers, quantize_layers
+from .quantizing import choose_layers, quantize_layers
 from .sharding import inner_forward
 
 _REPLACED = "_skinny_replaced_forward"  # on a swapped module: the instance's own earlier forward, or None
@@ -28,6 +31,7 @@ class Report:
 
     swapped: dict[str, str] = field(default_factory=dict)  # module name -> our layer
     left: dict[str, str] = field(default_factory=dict)  # module name -> its class, and why
+    quantised: dict[str, str] = field(default_factory=dict)  # linear layer's name -> its format
     unquantised: dict[str, str] = field(default_factory=dict)  # with `weights`: linear layer's name -> why
     unfused: str | None = None  # why decoding runs layer by layer in transformers' own loop; None if it is fused
     notes: list[str] = field(default_factory=list)  # where the swapped layers will run PyTorch's code, and why
@@ -36,6 +40,7 @@ class Report:
         counts = ", ".join(f"{count} {layer}" for layer, count in Counter(self.swapped.values()).items())
         lines = [f"Swapped {counts or 'nothing'}."]
         lines += [f"Left {count} {reason}." for reason, count in Counter(self.left.values()).items()]
+        lines += [f"Quantised {count} Linear: {how}." for how, count in Counter(self.quantised.values()).items()]
         lines += [
             f"Did not quantise {count} Linear: {why}." for why, count in Counter(self.unquantised.values()).items()
         ]
@@ -43,23 +48,25 @@ class Report:
         return "\n".join(lines + self.notes)
 
 
-def accelerate(model: nn.Module, *, weights: str | None = None) -> Report:
+def accelerate(model: nn.Module, *, weights: Weights = None, group_size: int = 128) -> Report:
     """Run the model's RMSNorms, linear layers and SwiGLU MLPs on our kernels, in place, and fuse its decoding.
 
     Call it again after moving the model or changing its weights: until then those layers run a little slower.
 
     Args:
-        weights: None changes and copies no weight. "fp8" quantises the linear layers for good, with a scale for each
-            output channel. Activations, embeddings and the head stay 16-bit.
+        weights: None changes and copies no weight. "fp8", or "int1" to "int8", quantises the linear layers for good.
+            Activations, embeddings and the head stay 16-bit. A mapping such as {"down_proj": "int8", "*": "int4"}
+            gives each layer the format, or the None, of the first pattern that matches whole parts of its name.
+            It takes in the head only by naming it.
+        group_size: 32, 64 or 128 integers of a row share a scale and a zero point. In FP8, a whole row shares a scale.
     """
-    check_format(weights)
-    report = Report()
-    chosen: list[nn.Module] = []
-    if weights is not None:
+    rules, report = read_rules(weights, group_size), Report()
+    chosen: dict[nn.Module, str] = {}
+    if rules:
         foreign = {module for module in model.modules() if not may_replace(module, module.__dict__.get(_slot(module)))}
-        chosen, report.unquantised = choose_layers(model, foreign)
+        chosen, report.unquantised = choose_layers(model, rules, foreign)
     _unswap(model)
-    quantize_layers(model, chosen)
+    quantize_layers(model, chosen, group_size)
     _mark_resident(_swap(model, report), report)
     report.unfused = fuse(model)
     if hasattr(model, "set_use_kernels"):
@@ -78,14 +85,14 @@ def restore(model: nn.Module) -> None:
         )
 
 
-def _swap(model: nn.Module, report: Report) -> dict[nn.Module, Tensor]:
+def _swap(model: nn.Module, report: Report) -> dict[nn.Module, Weight]:
     """Returns the weights of the swapped modules, but for those that are offloaded."""
-    weights: dict[nn.Module, Tensor] = {}
+    weights: dict[nn.Module, Weight] = {}
     for name, module in model.named_modules():
         layer, reason = match(module)
         if isinstance(module, QuantizedLinear):
             module.make_native()
-            layer, reason = "QuantizedLinear", None
+            layer, reason, report.quantised[name] = "QuantizedLinear", None, module.describe()
         elif layer is not None and not _replace_forward(module, layer):
             layer, reason = None, "other code has replaced its forward"
         if reason is not None:
@@ -93,17 +100,20 @@ def _swap(model: nn.Module, report: Report) -> dict[nn.Module, Tensor]:
         if layer is not None:
             report.swapped[name] = layer
             if (weight := module._parameters.get("weight")) is not None and not weight.is_meta:
-                weights[module] = weight
+                weights[module] = module.operands()[0] if isinstance(module, QuantizedLinear) else weight
     return weights
 
 
-def _mark_resident(weights: dict[nn.Module, Tensor], report: Report) -> None:
-    for device, dtype in sorted({(weight.device, weight.dtype) for weight in weights.values()}, key=str):
+def _mark_resident(weights: dict[nn.Module, Weight], report: Report) -> None:
+    kinds: set[tuple[torch.device, Any]] = {
+        (w.data.device, w.format) if isinstance(w, QuantizedWeight) else (w.device, w.dtype) for w in weights.values()
+    }
+    for device, kind in sorted(kinds, key=str):
         gpu = devices.gpu_of(device)
         if gpu is None:
             note = f"There are no kernels for {device}, so the layers there run on PyTorch."
-        elif dtype not in KERNEL_DTYPES or not gpu.manifest.select(weight=KERNEL_DTYPES[dtype]):
-            note = f"There are no kernels for {dtype} on {device}, so those layers run on PyTorch. Use bf16."
+        elif not gpu.manifest.select(weight=KERNEL_DTYPES.get(kind, kind)):
+            note = f"There are no kernels for {kind} on {device}, so those layers run on PyTorch. Use bf16."
         else:
             note = None
         if note is not None and note not in report.notes:
@@ -111,7 +121,7 @@ def _mark_resident(weights: dict[nn.Module, Tensor], report: Report) -> None:
         if device.type == "cuda":
             torch.cuda.synchronize(device)  # from here on, nothing is still writing a weight
     for module, weight in weights.items():
-        if type(weight) is nn.Parameter:  # not a DTensor, whose writes need not show in the stamp of its shard
+        if type(weight) in (nn.Parameter, QuantizedWeight):  # a DTensor's writes need not show in its shard's stamp
             module.__dict__[layers.RESIDENT] = layers.stamp(weight)
 
 

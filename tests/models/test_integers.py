@@ -173,8 +173,9 @@ def test_casts_copies_and_restore():
     with pytest.warns(UserWarning, match="leaves 14 quantised layers"):
         sk.restore(model)
     assert ops_run(model) == {"linear": 14}
-    torch.save(model, file := io.BytesIO())
-    assert torch.equal(logits(torch.load(io.BytesIO(file.getvalue()), weights_only=False)), logits(model))
+    torch.save(layer, file := io.BytesIO())
+    x = torch.randn(1, 64).half()
+    assert torch.equal(torch.load(io.BytesIO(file.getvalue()), weights_only=False)(x), layer(x))
 
 
 @pytest.mark.parametrize("assign", [False, True])

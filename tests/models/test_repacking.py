@@ -182,6 +182,27 @@ def test_awqs_scaled_activation_is_refused(tmp_path, module):
         sk.load(tmp_path)
 
 
+@pytest.mark.parametrize("name", ["autoawq-4", "compressed-4"])
+def test_packed_experts_are_refused(tmp_path, name):
+    parts, config = read(name)
+    tiny("mixtral", intermediate_size=CASES[name].k, num_local_experts=2).save_pretrained(tmp_path)
+    tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
+    for key in [key for key in tensors if key.endswith(".w2.weight")]:
+        del tensors[key]
+        tensors |= {key.removesuffix("weight") + leaf: tensor.clone() for leaf, tensor in parts.items()}
+    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    edit_config(tmp_path, quantization_config=config)
+    with pytest.raises(ValueError, match=r"cannot read.*experts"):
+        sk.load(tmp_path)
+
+
+def test_negative_scales(gpu, tmp_path):
+    """Some quantisers use them, to give a group's largest value the longer side of the range."""
+    twin = write(tmp_path, "autogptq-4", changes={"scales": -read("autogptq-4")[0]["scales"]})
+    twin.get_submodule(DOWN).weight.data.neg_()
+    assert_computes(load_on(gpu, tmp_path), twin.to(gpu))
+
+
 def test_a_checkpoint_whose_config_does_not_say_so_is_refused(tmp_path):
     write(tmp_path, "autogptq-4")
     edit_config(tmp_path, quantization_config=None)

@@ -1,5 +1,6 @@
 """What the linear layers of a quantised model have in common."""
 
+from abc import abstractmethod
 from collections.abc import Callable
 from types import MethodType
 from typing import Any
@@ -31,9 +32,9 @@ class QuantizedLinear(nn.Module):
         else:
             module.__dict__.pop("forward", None)
 
+    @abstractmethod
     def operands(self) -> tuple[Weight, Tensor | None, Tensor | None]:
         """(weight, bias, weight_scale), as `linear` takes them."""
-        raise NotImplementedError
 
     def make_native(self) -> None:
         """Convert for the weight's device now, if the format depends on it, so that no call has to."""

@@ -104,8 +104,9 @@ def quantize_weight(weight: Tensor, format: str, *, group_size: int = 128) -> Qu
     if format == "fp8":
         return QuantizedWeight(format, (n, k), k, *quantize_fp8(weight))
     data, scales = (weight.new_empty(shape, dtype=torch.int32) for shape in packing.shapes(n, k, bits, group_size))
-    # Slices bound the memory: the search keeps several fp32 copies of what it is given.
-    step = max(1, min(_SLICE, max(n * k // 16, _SLICE // 16)) // (packing.TILE * max(k, 1)))
+    # The search holds up to 24 bytes for each value of a slice. With the result, that stays within 2 bytes a weight.
+    size = min(_SLICE, max(n * k * (15 - bits) // (8 * 24), _SLICE // 32))
+    step = max(1, size // (packing.TILE * max(k, 1)))
     for tile in range(0, len(data) if k else 0, step):
         rows = weight[tile * packing.TILE : (tile + step) * packing.TILE].float()
         if not rows.isfinite().all():

@@ -65,12 +65,17 @@ def linear(
             x = rms_norm(x, norm_weight, eps, static_weight=static_weight)
         if isinstance(weight, QuantizedWeight):
             _check_integer_call(x_scale, [weight_scale], split_k)
-            form = *weight.shape, weight.bits, weight.group_size
-            linear_packed_residual(x, weight.data, weight.scales, residual, bias, *form, static_weight)
+            sizes = *weight.shape, weight.bits, weight.group_size
+            linear_packed_residual(x, weight.data, weight.scales, residual, bias, *sizes, static_weight)
         else:
             linear_residual(x, weight, residual, bias, x_scale, weight_scale, static_weight, split_k)
         return residual
-    if not several and not swiglu and norm_weight is None and not isinstance(weight, QuantizedWeight):
+    if isinstance(weight, QuantizedWeight):
+        _check_integer_call(x_scale, [weight_scale], split_k)
+        tensors = x, norm_weight, weight.data, None, None, weight.scales, None, None, bias, None, None
+        form = weight.shape[:1], weight.shape[1], weight.bits, weight.group_size
+        return linear_packed(*tensors, *form, out_dtype, eps, swiglu, static_weight)[0]
+    if not several and not swiglu and norm_weight is None:
         return gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
 
     given: Any = weight
@@ -80,7 +85,7 @@ def linear(
     weights, biases = _three("weight", weight, count), _three("bias", bias, count)
     scales = _three("weight_scale", weight_scale, count)
     options = {"x_scale": x_scale, "out_dtype": out_dtype, "split_k": split_k}
-    if any(isinstance(part, QuantizedWeight) for part in weights):
+    if [part for part in weights if isinstance(part, QuantizedWeight)]:  # quicker than `any`
         results = _quantized(x, norm_weight, weights, biases, scales, eps, swiglu, static_weight, **options)
     else:
         results = _plain(x, norm_weight, *weights, *biases, *scales, eps, swiglu, static_weight, **options)
@@ -137,6 +142,6 @@ def _unwrapped(weight: QuantizedWeight, weight_scale: Any) -> tuple[Tensor, Tens
 
 
 def _check_integer_call(x_scale: Any, weight_scales: Sequence[Any], split_k: int | None) -> None:
-    if x_scale is not None or any(scale is not None for scale in weight_scales):
+    if x_scale is not None or [scale for scale in weight_scales if scale is not None]:
         raise ValueError("x_scale and weight_scale are for FP8, but the weight holds integers; leave them out")
     check_split_k(split_k)

@@ -11,7 +11,7 @@ from triton.experimental.gluon.language.amd.cdna3 import buffer_load
 
 from . import abi
 from .hopper import keep_rolled, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
-from .mma import axis, halve, mma, operand
+from .mma import axis, halve, mma, operand, steps
 from .targets import Target
 
 LOWEST = gl.constexpr(-1e30)  # in place of minus infinity, which would give NaN where nothing is visible yet
@@ -27,10 +27,6 @@ def _scores_layout(target: Target, warps: int) -> AMDMFMALayout | gl.NVMMADistri
 @gluon.constexpr_function
 def _values_layout(target: Target, warps: int, slots: int, words: int) -> gl.DistributedLinearLayout:
     """(warps, slots, words): 16 bytes of a value to a load, with the slots where a left operand has its depth."""
-
-    def steps(dimension: int, first: int, end: int) -> list[list[int]]:
-        return [[(1 << i) * (d == dimension) for d in range(3)] for i in range(16) if first <= 1 << i < end]
-
     if target.backend == "cuda":
         lanes = steps(1, 2, 8) + steps(2, 4, 32)
         registers = steps(2, 1, 4) + steps(1, 1, 2) + steps(1, 8, slots) + steps(2, 32, words)

@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.amd.cdna3 import buffer_load
 
 from . import abi
 from .bitserial_pack import bitserial_pack
 from .bitserial_products import WORDS, layouts, multiply_add, spread
 from .compiler import Variant
-from .hopper import keep_rolled, load_streaming, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
+from .hopper import keep_rolled, prefetch_rows, release_next_kernel, wait_for_earlier_kernels
+from .loads import load_words
 from .mma import axis, stack_rows
 from .schedule import keep_order
 from .targets import Target
@@ -49,13 +49,8 @@ def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, ONCE: gl.constexpr, T:
     inside = None if end is None else word < end - k
     planes = ()
     for i in gl.static_range(len(firsts)):
-        first = firsts[i].to(gl.pointer_type(gl.uint32)) + k
-        if T.backend == "hip":  # a buffer load is masked without a branch
-            planes += (buffer_load(first, rows[i] + word, inside, cache=".cg" if ONCE else None),)
-        elif ONCE:
-            planes += (load_streaming(first + rows[i] + word, inside),)
-        else:
-            planes += (gl.load(first + rows[i] + word, inside, None if end is None else 0),)
+        first = firsts[i].to(gl.pointer_type(gl.uint32))
+        planes += (load_words(first, rows[i], word, k, inside, 4 if ONCE else 0, T),)
     return planes
 
 

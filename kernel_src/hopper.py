@@ -66,7 +66,7 @@ def _streaming_load(run: int, masked: bool) -> tuple[str, str]:
 
 
 @gluon.jit
-def load_streaming(words: gl.tensor, inside: gl.tensor, RUN: gl.constexpr = 4) -> gl.tensor:
+def load_streaming(words: gl.tensor, inside: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
     """Words that are read once, in aligned runs of RUN to a thread; zero outside the mask, if there is one."""
     ASM: gl.constexpr = _streaming_load(RUN, inside is not None)
     operands = [words] if inside is None else [words, inside.to(gl.int32)]

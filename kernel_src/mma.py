@@ -25,6 +25,12 @@ def accumulator_layout(
     return AMDMFMALayout(target.mfma_version, [16, 16, depth], dtype != weight, [warps, 1, 1])
 
 
+@gluon.constexpr_function
+def steps(dimension: int, first: int, end: int) -> list[list[int]]:
+    """Bases of a linear layout: the powers of two from `first` to below `end`, along one of three dimensions."""
+    return [[(1 << i) * (d == dimension) for d in range(3)] for i in range(16) if first <= 1 << i < end]
+
+
 @gluon.jit
 def axis(SIZE: gl.constexpr, AXIS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tensor:
     """0 ... SIZE-1 along one of three axes."""

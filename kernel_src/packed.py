@@ -11,7 +11,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .loads import load_words
-from .mma import axis
+from .mma import axis, steps
 from .targets import Target
 
 
@@ -52,10 +52,6 @@ def tile_strides(k: gl.tensor, group_shift: gl.tensor, bits: gl.tensor) -> gl.tu
 @gluon.constexpr_function
 def lane_layout(target: Target, warps: int, words: int) -> gl.DistributedLinearLayout:
     """(warps, 16 rows, 4 lanes x words), with the threads where the matrix instruction's left operand has them."""
-
-    def steps(dimension: int, first: int, end: int) -> list[list[int]]:
-        return [[(1 << i) * (d == dimension) for d in range(3)] for i in range(16) if first <= 1 << i < end]
-
     registers, lanes = steps(2, 1, words), steps(2, words, 4 * words)
     if target.backend == "cuda":
         registers, lanes = registers + steps(1, 8, 16), lanes + steps(1, 1, 8)

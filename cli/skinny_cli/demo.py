@@ -22,17 +22,17 @@ def demo(model_id: str, prompt: str, tokens: int) -> None:
         inputs = tokenizer(prompt, return_tensors="pt")
     inputs = inputs.to(device)
 
-    with exported_kernel() as kernel:
-        print(f"Loaded {kernel.__name__} with get_kernel.")
-        if device.type == "cuda":
-            print(f"Running on {torch.cuda.get_device_name()}.")
-        else:
-            print("There is no GPU here, so the binaries stay unused and the ops take their PyTorch path.")
-        before = _show("Before", model, tokenizer, inputs, tokens)
-        print(f"\n{kernel.accelerate(model)}")
-        after = _show("After", model, tokenizer, inputs, tokens)
-        with kernel.record_paths() as routes:
-            model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+    kernel = exported_kernel()
+    print(f"Loaded {kernel.__name__} with get_kernel.")
+    if device.type == "cuda":
+        print(f"Running on {torch.cuda.get_device_name()}.")
+    else:
+        print("There is no GPU here, so the binaries stay unused and the ops take their PyTorch path.")
+    before = _show("Before", model, tokenizer, inputs, tokens)
+    print(f"\n{kernel.accelerate(model)}")
+    after = _show("After", model, tokenizer, inputs, tokens)
+    with kernel.record_paths() as routes:
+        model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
 
     if device.type == "cuda":
         print(f"\nAfter / before: {after / before:.2f}x.")

@@ -5,8 +5,6 @@ import functools
 import os
 import shutil
 import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 from unittest import mock
@@ -23,13 +21,11 @@ def _export() -> str:
     return folder
 
 
-@contextmanager
-def exported_kernel() -> Iterator[Any]:
+def exported_kernel() -> Any:
     """Export to a temporary folder, and load that with `get_kernel`, redirected so that it asks no server."""
     from kernels import get_kernel
 
     repo = f"local/{NAME}"
     redirects = ":".join(filter(None, (os.environ.get("LOCAL_KERNELS"), f"{repo}={_export()}")))
     with mock.patch.dict(os.environ, LOCAL_KERNELS=redirects):
-        kernel = get_kernel(repo, version=1)
-    yield kernel
+        return get_kernel(repo, version=1)

@@ -115,8 +115,8 @@ def test_the_commands_export_lasts_as_long_as_its_process():
 import os, sys; sys.path += ["torch-ext", "cli"]
 from skinny_cli.hub import exported_kernel
 for _ in range(2):
-    with exported_kernel() as kernel:
-        assert os.path.exists(kernel.layers.__file__)
+    kernel = exported_kernel()
+    assert os.path.exists(kernel.layers.__file__)
 print(kernel.layers.__file__)
 """
     assert not Path(subprocess.check_output([sys.executable, "-c", program], cwd=ROOT, text=True).strip()).exists()

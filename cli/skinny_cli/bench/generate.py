@@ -6,7 +6,6 @@ import statistics
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
-from contextlib import ExitStack
 from typing import Any, NamedTuple
 
 import torch
@@ -92,14 +91,13 @@ class _Subject:
 
 def _work(case: Case, ceiling: float, all_warm: Any, turn: Any) -> Row:
     """Cases compile side by side, each in its own process, and are then timed one at a time."""
-    with ExitStack() as stack:
-        try:
-            kernel, subject = stack.enter_context(exported_kernel()), _Subject(case)
-            subject.generate(cache_implementation="static")
-        finally:
-            all_warm.wait()
-        with turn:
-            return _measure(kernel, case, subject, ceiling)
+    try:
+        kernel, subject = exported_kernel(), _Subject(case)
+        subject.generate(cache_implementation="static")
+    finally:
+        all_warm.wait()
+    with turn:
+        return _measure(kernel, case, subject, ceiling)
 
 
 @torch.no_grad()

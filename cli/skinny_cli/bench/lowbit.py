@@ -41,7 +41,10 @@ def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Ite
     copies = range(-(-bench.timing.ROTATION_BYTES // size))
     weights = [dataclasses.replace(weight, data=weight.data.clone(), scales=weight.scales.clone()) for _ in copies]
     ours = [functools.partial(bench.kernel.linear, weight=each, static_weight=True) for each in weights]
-    peers = {name: ([make(sample)[0] for _ in copies], make(sample)[1]) for name, make in installed(bits)}
+    peers = {}
+    for name, make in installed(bits):
+        first, real = make(sample)
+        peers[name] = [first, *(make(sample)[0] for _ in copies[1:])], real
     variants = bench.part("runtime.devices").gpu_of(bench.device).manifest.select
     bench.samples.synchronize(bench.device)
     for m in counts:

@@ -48,8 +48,8 @@ def run(suites: list[str], file: Path | None) -> None:
         raise ValueError(f"There is no suite {unknown[0]!r}; they are: {', '.join(SUITES)}")
     if not torch.cuda.is_available():
         raise ValueError("The benchmarks need a GPU, and torch sees none")
-    console = Console(width=180)
-    with exported_kernel() as kernel, mock.patch.dict(os.environ, SKINNY_KERNELS_STRICT="1"), torch.no_grad():
+    console, kernel = Console(width=180), exported_kernel()
+    with mock.patch.dict(os.environ, SKINNY_KERNELS_STRICT="1"), torch.no_grad():
         bench = Bench(kernel)
         system = {"GPU": torch.cuda.get_device_name(), "torch": torch.__version__, "build": kernel.__name__}
         figures: dict[str, Any] = system | {"read ceiling, TB/s": bench.ceiling / 1e6}

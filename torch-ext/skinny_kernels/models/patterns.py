@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping
 from fnmatch import fnmatchcase
 
-from ..ops.packing import GROUP_SIZES
+from ..ops.packing import check_group_size
 from ..ops.quantized_weight import FORMATS
 
 Weights = str | Mapping[str, str | None] | None
@@ -12,8 +12,7 @@ EVERY_LAYER = "*"
 
 def read_rules(weights: Weights, group_size: int) -> dict[str, str | None]:
     """Pattern -> format, in order; empty if nothing is to be quantised. Raises for whatever needs no model to see."""
-    if not isinstance(group_size, int) or group_size not in GROUP_SIZES:
-        raise ValueError(f"group_size is {group_size!r}, but it must be one of {GROUP_SIZES}")
+    check_group_size(group_size)
     if weights is None:
         return {}
     choices = "None, 'fp8', or 'int1' to 'int8'"

@@ -4,14 +4,13 @@ The op's arguments are x, norm_weight, three weights, three biases, three weight
 """
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.gemm_choice import choose_fused
-from ..runtime.launch import Launch, ceil_div
 from ..runtime.paths import Route, recorders, take
 from ..runtime.plans import plans, remember, signature
 from ..runtime.problem import Problem
@@ -19,6 +18,7 @@ from . import layout
 from .activation import silu_mul, silu_mul_apart
 from .checks import check_matches, check_rows
 from .dispatch import register
+from .fused_launch import FusedLaunch
 from .gemm import check_gemm, gemm
 from .linear_plan import within_reach
 from .norm import check_norm, rms_norm
@@ -79,10 +79,8 @@ def _fake(x: Tensor, norm_weight: Tensor | None, *args: Any) -> list[Tensor]:
 
 class _Plan(NamedTuple):
     route: Any = None
-    launch: Any = None  # None for the separate ops
-    new_outputs: Sequence[Callable[[], Tensor]] = ()
+    launch: FusedLaunch | None = None  # None for the separate ops
     norm_first: bool = False  # as a launch of its own
-    halves: tuple[int, ...] = ()  # where one weight holds gate and up: bytes to the up half of it, its bias and scale
 
 
 def _run(*args: Any) -> list[Tensor]:
@@ -91,19 +89,14 @@ def _run(*args: Any) -> list[Tensor]:
     if plan is None:
         check_fused(*args)
         plan = remember(key, _plan(*args))
-    route, launch, new_outputs, norm_first, halves = plan
+    route, launch, norm_first = plan
     if launch is None:
         return composed(*args)
     if norm_first:
         return _run(rms_norm(args[0], args[1], args[11], static_weight=args[13]), None, *args[2:])
     if recorders:
         take(route, args[0].device)
-    outputs = [new() for new in new_outputs]
-    pointers = [0 if t is None else t.data_ptr() for t in (*args[:11], *outputs, None, None)]
-    for first, offset in zip((2, 5, 8), halves, strict=False):
-        pointers[first + 1] = pointers[first] + offset
-    launch(*pointers[:14])
-    return outputs
+    return launch(args)
 
 
 def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
@@ -136,37 +129,12 @@ def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
         dtypes["dtype"], dtypes["weight"], "outer", m, sum(len(w) for w, _, _ in parts), k, bool(static_weight)
     )
     choice = choose_fused(gpu, problem, variants, widths, swiglu)
-    sizes = [*widths, 0, 0]
-    tiles = [ceil_div(n, choice.block_rows) for n in sizes]
     row_bytes = (weight_stride or 0) * weight.element_size()
-    launch = Launch(
-        gpu,
-        choice.variant,
-        (sum(tiles), 1, 1),
-        x_stride=2 * (layout.row_stride(x) or 0),
-        weight_stride=row_bytes,
-        m=m,
-        n_0=sizes[0],
-        n_1=sizes[1],
-        n_2=sizes[2],
-        first_tile_1=tiles[0],
-        first_tile_2=tiles[0] + tiles[1],
-        k=k,
-        block_rows=choice.block_rows,
-        first_wave=gpu.units * choice.variant.blocks_per_unit,
-        scale_stride=scales.stride,
-        bias_kind=0 if bias is None else gpu.manifest.kinds[bias.dtype],
-        static_weight=bool(static_weight),
-        eps=eps,
-    )
     steps = row_bytes, 0 if bias is None else bias.element_size(), 4 * scales.stride
-    return _Plan(
-        Route("linear", "kernel", str(choice)),
-        launch,
-        [layout.allocator((*x.shape[:-1], n), x.dtype, x.device) for n in widths],
-        norm_weight is not None and not folds,
-        tuple(widths[0] * step for step in steps) if swiglu and len(parts) == 1 else (),
-    )
+    halves = [widths[0] * step for step in steps] if swiglu and len(parts) == 1 else []
+    values = {"weight_stride": row_bytes, "scale_stride": scales.stride, "static_weight": bool(static_weight)}
+    launch = FusedLaunch(gpu, choice.variant, x, bias, widths, x.dtype, halves, choice.block_rows, eps=eps, **values)
+    return _Plan(Route("linear", "kernel", str(choice)), launch, norm_weight is not None and not folds)
 
 
 linear_fused = register(

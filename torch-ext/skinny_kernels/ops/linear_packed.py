@@ -54,17 +54,12 @@ def _run(args: tuple[Any, ...], residual: Tensor | None = None) -> list[Tensor]:
     if plan is None:
         _check(Call(*args))
         plan = remember(key, plan_packed(Call(*args), residual is not None))
-    step, route, launch, new_outputs, halves = plan
+    step, route, launch = plan
     if step != "launch":
         return _prepare(plan, Call(*args), residual)
     if recorders:
         take(route, args[0].device)
-    outputs = [new() for new in new_outputs] if residual is None else [residual]
-    pointers = [0 if t is None else t.data_ptr() for t in (*args[:11], *outputs, None, None)]
-    for first, offset in zip((2, 5, 8), halves, strict=False):
-        pointers[first + 1] = pointers[first] + offset
-    launch(*pointers[:14])
-    return outputs
+    return launch(args, residual)
 
 
 def _prepare(plan: Any, c: Call, residual: Tensor | None) -> list[Tensor]:
@@ -75,9 +70,9 @@ def _prepare(plan: Any, c: Call, residual: Tensor | None) -> list[Tensor]:
         ys = [_run(c.only(*part))[0] for part in c.parts()]
         return gated(ys) if c.swiglu else ys
     if plan.step == "copy":
-        x = torch.nn.functional.pad(c.x, (0, -c.k % 8)) if c.k % 8 else c.x
+        x = torch.nn.functional.pad(c.x, (0, -c.k % 8)).contiguous() if c.k % 8 else layout.dense_copy(c.x)
         biases: Any = {f"bias_{i}": layout.dense_copy(b) for i, (_, _, b, _) in enumerate(c.parts()) if b is not None}
-        return _run(c._replace(x=layout.dense_copy(x), k=x.shape[-1], **biases), residual)
+        return _run(c._replace(x=x, k=x.shape[-1], **biases), residual)
     if c.x.numel() and sum(c.sizes):
         take(plan.route, c.x.device)
     if plan.step == "vendor":

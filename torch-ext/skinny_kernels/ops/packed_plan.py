@@ -1,19 +1,19 @@
 """Decides how one `linear` call on integer weights runs."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.launch import Launch, ceil_div
 from ..runtime.manifest import Variant
 from ..runtime.packed_choice import choose_packed
 from ..runtime.paths import Route
 from ..runtime.problem import workspace_cap
 from . import layout, linear_vendor, packing
+from .fused_launch import FusedLaunch
 from .linear_plan import MOST_ROWS, SLICED, within_reach
 
 
@@ -63,8 +63,6 @@ class Plan(NamedTuple):
     step: Literal["norm", "apart", "copy", "launch", "vendor", "fallback"]
     route: Any = None
     launch: Any = None
-    new_outputs: Sequence[Callable[[], Tensor]] = ()
-    halves: tuple[int, ...] = ()  # where one weight holds gate and up: bytes to the up half of its three tensors
 
 
 def plan_packed(c: Call, accumulate: bool) -> Plan:
@@ -104,7 +102,7 @@ def plan_packed(c: Call, accumulate: bool) -> Plan:
         slices = packed_slices(gpu, c.data_0, (c.sizes[0], c.k), c.group_size, c.x.dtype, workspace_cap())
         return Plan("vendor", SLICED, linear_vendor.Dequantizing(c.x, c.x.dtype, slices))
     variant = choose_packed(gpu, usable, m, c.widths(), c.k, c.swiglu)
-    return _launch(gpu, variant, c, m, accumulate)
+    return _launch(gpu, variant, c, accumulate)
 
 
 def packed_slices(
@@ -118,35 +116,22 @@ def _fallback(reason: str) -> Plan:
     return Plan("fallback", Route("linear", "fallback", reason))
 
 
-def _launch(gpu: devices.Gpu, variant: Variant, c: Call, m: int, accumulate: bool) -> Plan:
-    sizes = [*c.widths(), 0, 0]
-    tiles = [ceil_div(n, variant.params["block_n"] >> c.swiglu) for n in sizes]
-    launch = Launch(
+def _launch(gpu: devices.Gpu, variant: Variant, c: Call, accumulate: bool) -> Plan:
+    tensors = (c.data_0, c.scales_0, c.bias_0) if c.swiglu and len(c.sizes) == 1 else ()
+    launch = FusedLaunch(
         gpu,
         variant,
-        (sum(tiles), ceil_div(m, variant.params["block_m"]), 1),
-        x_stride=2 * (layout.row_stride(c.x) or 0),
-        m=m,
-        n_0=sizes[0],
-        n_1=sizes[1],
-        n_2=sizes[2],
-        first_tile_1=tiles[0],
-        first_tile_2=tiles[0] + tiles[1],
-        k=c.k,
+        c.x,
+        c.bias_0,
+        c.widths(),
+        c.dtype(),
+        halves=[0 if t is None else t.nbytes // 2 for t in tensors],
+        block_rows=variant.params["block_n"] >> c.swiglu,
         group_shift=c.group_size.bit_length() - 1,
-        first_wave=gpu.units * variant.blocks_per_unit,
-        bias_kind=0 if c.bias_0 is None else gpu.manifest.kinds[c.bias_0.dtype],
         out_kind=gpu.manifest.kinds[c.dtype()],
         accumulate=accumulate,
         swiglu=bool(c.swiglu),
         static_weight=bool(c.static_weight),
         eps=c.eps,
     )
-    tensors = (c.data_0, c.scales_0, c.bias_0) if c.swiglu and len(c.sizes) == 1 else ()
-    return Plan(
-        "launch",
-        Route("linear", "kernel", variant.name),
-        launch,
-        [layout.allocator((*c.x.shape[:-1], n), c.dtype(), c.x.device) for n in c.widths()],
-        tuple(0 if t is None else t.nbytes // 2 for t in tensors),
-    )
+    return Plan("launch", Route("linear", "kernel", variant.name), launch)

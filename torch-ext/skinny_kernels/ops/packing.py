@@ -23,6 +23,11 @@ def shapes(n: int, k: int, bits: int, group_size: int) -> tuple[tuple[int, int, 
     return (tiles, units, 64 * bits), (tiles, units * (UNIT // group_size), TILE)
 
 
+def check_group_size(group_size: int) -> None:
+    if not isinstance(group_size, int) or group_size not in GROUP_SIZES:
+        raise ValueError(f"group_size is {group_size!r}, but it must be 32, 64 or 128")
+
+
 def check_words(data: Tensor, scales: Tensor, n: int, k: int, bits: int, group_size: int) -> None:
     """Kernels trust these shapes."""
     if not (1 <= bits <= 8 and group_size in GROUP_SIZES):

@@ -128,8 +128,7 @@ def _groups(rows: Tensor, size: int) -> list[Tensor]:
 def _bits(format: str, formats: tuple[str, ...], group_size: int) -> int:
     if format not in formats:
         raise ValueError(f"format is {format!r}, but it must be one of {', '.join(formats)}")
-    if not isinstance(group_size, int) or group_size not in packing.GROUP_SIZES:
-        raise ValueError(f"group_size is {group_size!r}, but it must be 32, 64 or 128")
+    packing.check_group_size(group_size)
     return INTEGER_FORMATS.get(format, 8)
 
 

@@ -29,6 +29,8 @@ from ..runtime.problem import Problem, queue_bytes, row_step
 from . import bitserial_cases, samples
 from .session import Progress, count_on_stderr, require_gpu
 
+_UNNAMED = ("sum_splits", "dequantize", "dequantize_packed", "merge_attention")  # kernels that no route names
+
 
 @dataclass
 class CheckReport:
@@ -83,12 +85,7 @@ def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
         record_paths() as routes,
     ):
         error = max(_CASES[variant.kernel](gpu, variant, device))
-    if variant.kernel not in (
-        "sum_splits",
-        "dequantize",
-        "dequantize_packed",
-        "merge_attention",
-    ):  # which no route names
+    if variant.kernel not in _UNNAMED:
         others = {route.detail for route in routes if not route.detail.startswith(f"{variant.name}")}
         if others or not routes:
             raise RuntimeError(f"it was not chosen for its own test; these were: {others}")

@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +12,8 @@ from torch import Tensor
 
 from .common import Bench, Results, Row, mean, require_right, target
 from .gemm import SHAPES
-from .lowbit_peers import GROUP, Sample, installed
+from .lowbit_peers import GROUP, Layer, Sample, installed
 
-Layer = Callable[[Tensor], Tensor]
 # Bits, row counts, the column to compare with, and how many times its speed we must have.
 CASES = [(4, (1, 8), "best peer", 1.4), (2, (1, 8), "best peer", 1.7), (4, (16, 32), "Humming", 1.0)]
 CASES += [(bits, (1, 8), "Humming", 1.0) for bits in (3, 5, 6, 8)]
@@ -42,9 +41,9 @@ def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Ite
     weights = [dataclasses.replace(weight, data=weight.data.clone(), scales=weight.scales.clone()) for _ in copies]
     ours = [functools.partial(bench.kernel.linear, weight=each, static_weight=True) for each in weights]
     peers = {}
-    for name, make in installed(bits):
-        first, real = make(sample)
-        peers[name] = [first, *(make(sample)[0] for _ in copies[1:])], real
+    for name, make in installed(bits, max(counts)):
+        theirs = [make(sample) for _ in copies]
+        peers[name] = list(zip(*(copy.settings for copy in theirs), strict=True)), theirs[0].real()
     variants = bench.part("runtime.devices").gpu_of(bench.device).manifest.select
     bench.samples.synchronize(bench.device)
     for m in counts:
@@ -56,8 +55,10 @@ def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Ite
         for variant in variants(dtype="bf16", weight=f"int{bits}", norm=False):
             with bench.force(variant=variant.name):
                 row["our best variant"] = min(time_ours(), row.get("our best variant", torch.inf))
-        if times := {name: _time(bench, name, layers, x, real, size) for name, (layers, real) in peers.items()}:
-            row |= times | {"best peer": min(times.values())}
+        for name, (settings, real) in peers.items():
+            row[name] = min(_time(bench, name, layers, x, real, size) for layers in settings)
+        if peers:
+            row["best peer"] = min(row[name] for name in peers)
         yield row
 
 

@@ -2,9 +2,10 @@
 
 import hashlib
 import json
+import runpy
 from pathlib import Path
 
-from .export import BACKENDS, NAME, VERSION, digests
+from .export import BACKENDS, NAME, VERSION, digests, installed_package
 
 
 def verified_files(tree: Path) -> dict[str, bytes]:
@@ -53,6 +54,9 @@ def _check_metadata(files: dict[str, bytes], backend: str) -> None:
 def _checked_manifest(files: dict[str, bytes], target: str) -> list[str]:
     """The targets of a complete build. Digests cannot show a binary that was damaged before the export."""
     manifest = json.loads(files[f"binaries/{target}/manifest.json"])
+    # By its path, because importing the package needs torch. Never the tree's copy, which is what is being checked.
+    if not runpy.run_path(str(installed_package() / "runtime" / "checksum.py"))["is_intact"](manifest):
+        raise ValueError(f"binaries/{target}/manifest.json does not match its own checksum. Compile again")
     if manifest["target"] != target:
         raise ValueError(f"binaries/{target} was compiled for {manifest['target']}. Compile again")
     for entry in manifest["variants"]:

@@ -165,6 +165,10 @@ def test_a_damaged_tree_is_refused(tree, tmp_path, pattern, damage, message):
         verified_files(tmp_path)
 
 
+def change_a_block_size(path):
+    path.write_text(path.read_text().replace('"threads": 256', '"threads": 512', 1))
+
+
 def put_gfx942_there(path):
     shutil.copytree(path.parent / "gfx942", path, dirs_exist_ok=True)
 
@@ -176,6 +180,7 @@ def put_gfx942_there(path):
         ("sm_90/*.cubin", truncate, "sm_90/.*cubin is missing, or does not match its manifest"),
         ("sm_90/*.cubin", lambda path: path.unlink(), "sm_90/.*cubin is missing"),
         ("sm_90/manifest.json", truncate, "is damaged"),
+        ("sm_90/manifest.json", change_a_block_size, "sm_90/manifest.json does not match its own checksum"),
         ("gfx950", put_gfx942_there, "gfx950 was compiled for gfx942"),
     ],
 )

@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .checksum import is_intact
+
 FORMAT = 1
 # Not resolved: in the Hub's cache every file is a symlink into a folder of blobs.
 BINARIES = Path(__file__).parent.parent / "binaries"
@@ -73,8 +75,7 @@ def read_manifest(target: str) -> Manifest:
         data = json.loads(path.read_bytes())
         if data["format"] != FORMAT:
             raise ValueError(f"it has format {data['format']}, and this package reads format {FORMAT}")
-        # A wrong offset or block size would be launched, and give wrong results.
-        if data.pop("sha256") != hashlib.sha256(json.dumps(data).encode()).hexdigest():
+        if not is_intact(data):
             raise ValueError("it does not match its own checksum")
         if data["target"] != target:
             raise ValueError(f"it is for {data['target']}")

@@ -99,6 +99,20 @@ HOPPER_TILES = {
         staged(64, 128, depth=6, slice_bytes=128, fit=1),
     ],
 }
+# The staged loop needs Hopper's warpgroup instruction, so tall direct tiles stand in for it.
+AMPERE_TILES = {
+    "plain": [
+        *(tile for tile in HOPPER_TILES["plain"] if tile.loop == "direct"),
+        direct(16, 16, warps=8, depth=2),
+        direct(16, 32, warps=8, depth=2),
+        direct(32, 32, warps=4),
+        direct(32, 32, warps=8),
+        direct(32, 64, warps=4),
+        direct(64, 32, warps=4),
+    ],
+    "widening": [],
+    "blocks": [],
+}
 # AMD has no staged loop: its compute units have 512 KB of registers and 64 KB of LDS, so the queue is in registers.
 _AMD_COMMON = [
     direct(16, 16, warps=4, depth=2),
@@ -122,14 +136,14 @@ AMD_TILES = {
     "blocks": _AMD_COMMON,
 }
 # For `gemm_fused`, by x's type and the weight's: tiles without SwiGLU, and with it, which take 16 rows of each weight.
-_HOPPER_FUSED_16 = (
+_NVIDIA_FUSED_16 = (
     [direct(8, 16, warps=8, slice_bytes=256), direct(8, 32, warps=8)],
     [direct(8, 32, warps=4, slice_bytes=256)],
 )
 _HOPPER_GATED_FP8 = [direct(8, 32, warps=4), direct(8, 32, warps=8)]
-HOPPER_FUSED_TILES = {
-    ("bf16", "bf16"): _HOPPER_FUSED_16,
-    ("fp16", "fp16"): _HOPPER_FUSED_16,
+NVIDIA_FUSED_TILES = {
+    ("bf16", "bf16"): _NVIDIA_FUSED_16,
+    ("fp16", "fp16"): _NVIDIA_FUSED_16,
     ("bf16", "fp8"): ([early(16, warps=8), direct(8, 16, warps=8)], _HOPPER_GATED_FP8),
     ("fp16", "fp8"): ([direct(8, 16, warps=8)], _HOPPER_GATED_FP8),
 }
@@ -137,7 +151,7 @@ _AMD_FUSED = (
     [direct(16, 16, warps=8, depth=2), direct(16, 32, warps=8, depth=2)],
     [direct(16, 32, warps=4, depth=2), direct(16, 32, warps=8, depth=2)],
 )
-AMD_FUSED_TILES = dict.fromkeys(HOPPER_FUSED_TILES, _AMD_FUSED)
+AMD_FUSED_TILES = dict.fromkeys(NVIDIA_FUSED_TILES, _AMD_FUSED)
 
 
 def catalogue(target: Target) -> list[Variant]:
@@ -149,7 +163,7 @@ def catalogue(target: Target) -> list[Variant]:
 
 
 def _gemms(target: Target) -> Iterator[Variant]:
-    tiles = HOPPER_TILES if target.backend == "cuda" else AMD_TILES
+    tiles = AMD_TILES if target.backend == "hip" else {"sm_80": AMPERE_TILES, "sm_90": HOPPER_TILES}[target.name]
     formats = [(dtype, dtype, "outer", "plain") for dtype in (*HALVES, "fp8")]
     formats += [(dtype, "fp8", "outer", "widening") for dtype in HALVES]
     formats += [(dtype, "fp8", "blocks", "blocks") for dtype in (*HALVES, "fp8")]
@@ -161,7 +175,7 @@ def _gemms(target: Target) -> Iterator[Variant]:
 
 
 def _fused_gemms(target: Target) -> Iterator[Variant]:
-    tiles = HOPPER_FUSED_TILES if target.backend == "cuda" else AMD_FUSED_TILES
+    tiles = NVIDIA_FUSED_TILES if target.backend == "cuda" else AMD_FUSED_TILES
     for (dtype, weight), (plain, gated) in tiles.items():
         for swiglu, tile in [(False, tile) for tile in plain] + [(True, tile) for tile in gated]:
             yield _gemm(gemm_fused, tile, DTYPE=dtype, WEIGHT=weight, NORM=dtype == "bf16", SWIGLU=swiglu)

@@ -16,7 +16,7 @@ from triton.experimental.gluon._runtime import GluonASTSource
 
 from .abi import Argument
 from .gates import enforce
-from .occupancy import blocks_per_unit
+from .occupancy import blocks_per_unit, nvidia_spill_bytes, register_cap
 from .ptx import add_edit
 from .targets import Target
 
@@ -60,6 +60,15 @@ def _llvm_libraries() -> dict[str, str]:
 
 
 def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
+    compiled = _compile(variant, target, variant.options)
+    # The catalogue's register caps are fitted to sm_90. Where sm_80 spills under one, an SM takes a block fewer.
+    if target.name == "sm_80" and "maxnreg" in variant.options and nvidia_spill_bytes(compiled):
+        cap = register_cap(variant.warps, max(1, blocks_per_unit(target, compiled) - 1))
+        return _compile(variant, target, variant.options | cap)
+    return compiled
+
+
+def _compile(variant: Variant, target: Target, options: dict[str, Any]) -> CompiledKernel:
     constants = {"T": target, **variant.params}
     if "DTYPE" in constants:
         constants["DTYPE"] = tl.dtype(target.fp8 if constants["DTYPE"] == "fp8" else constants["DTYPE"])
@@ -71,7 +80,7 @@ def compile_variant(variant: Variant, target: Target) -> CompiledKernel:
     with triton.knobs.compilation.scope(), triton.knobs.runtime.scope():
         triton.knobs.runtime.add_stages_inspection_hook = add_edit
         triton.knobs.compilation.disable_line_info = True  # it holds source paths, which differ between builds
-        options = {"num_warps": variant.warps, **variant.options}
+        options = {"num_warps": variant.warps, **options}
         if target.backend == "hip":
             options["extern_libs"] = _llvm_libraries()
         return triton.compile(source, GPUTarget(target.backend, arch, target.warp_size), options)

@@ -25,7 +25,11 @@ def _rounded_product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 @gluon.jit
 def apply_gain(x: gl.tensor, gain: gl.tensor, T: gl.constexpr) -> gl.tensor:
     """The products of two tensors of words, each of which holds two bf16 values."""
-    if T.backend == "cuda":
+    if T.name == "sm_80":
+        # It has no bf16 multiplication. Adding -0.0 changes no product, not even the sign of a zero.
+        ASM: gl.constexpr = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }"
+        return gl.inline_asm_elementwise(ASM, "=r,r,r", [x, gain], gl.uint32, True, 1)
+    elif T.backend == "cuda":
         return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [x, gain], gl.uint32, True, 1)
     else:
         HIGH: gl.constexpr = 0xFFFF0000

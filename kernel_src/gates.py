@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from triton.compiler import CompiledKernel
 
-from .occupancy import amd_figure, nvidia_figures
+from .occupancy import amd_figure, nvidia_spill_bytes
 from .targets import Target
 
 if TYPE_CHECKING:
@@ -65,8 +65,7 @@ def _fits(variant: "Variant", target: Target, compiled: CompiledKernel) -> Itera
 
 
 def _nvidia_spills(variant: "Variant", target: Target, compiled: CompiledKernel) -> Iterator[str]:
-    figures = nvidia_figures(compiled)
-    if size := figures["STACK"] + figures["LOCAL"]:
+    if size := nvidia_spill_bytes(compiled):
         yield f"it spills, or has a stack: {size} bytes a thread"
 
 

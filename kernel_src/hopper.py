@@ -1,4 +1,4 @@
-"""Hopper features that Triton has no words for. Those that take the target, T, are no-ops on other targets."""
+"""NVIDIA features, most of them Hopper's, that Triton has no words for. Those that take T are no-ops elsewhere."""
 
 import triton
 import triton.language as tl
@@ -7,33 +7,33 @@ from triton.experimental.gluon import language as gl
 
 
 @triton.jit
-def _instruction(ASM: tl.constexpr, T: tl.constexpr) -> None:
-    if T.pdl:
+def _instruction(ASM: tl.constexpr, AVAILABLE: tl.constexpr) -> None:
+    if AVAILABLE:
         tl.inline_asm_elementwise(ASM + " // $0", "=r", [], dtype=tl.int32, is_pure=False, pack=1)
 
 
 @triton.jit
 def release_next_kernel(T: tl.constexpr) -> None:
     """Let the stream's next kernel start, and run as far as its own wait."""
-    _instruction("griddepcontrol.launch_dependents;", T)
+    _instruction("griddepcontrol.launch_dependents;", T.pdl)
 
 
 @triton.jit
 def wait_for_earlier_kernels(T: tl.constexpr) -> None:
     """Every kernel calls this before it writes, and before it reads anything but a static weight."""
-    _instruction("griddepcontrol.wait;", T)
+    _instruction("griddepcontrol.wait;", T.pdl)
 
 
 @triton.jit
 def keep_rolled(T: tl.constexpr) -> None:
     """First in a loop's body, stops ptxas from unrolling it, which would cost registers and so blocks per SM."""
-    _instruction('.pragma "nounroll";', T)
+    _instruction('.pragma "nounroll";', T.backend == "cuda")
 
 
 @triton.jit
 def retire_warps(T: tl.constexpr) -> None:
     """End a partition's warps, giving their registers back. Triton would keep them for another job; see ptx.py."""
-    _instruction("setmaxnreg.dec.sync.aligned.u32 24; exit;", T)
+    _instruction("setmaxnreg.dec.sync.aligned.u32 24; exit;", T.name == "sm_90")
 
 
 @triton.jit

@@ -26,6 +26,11 @@ def nvidia_figures(compiled: CompiledKernel) -> dict[str, int]:
     return {name: int(value) for name, value in re.findall(r"\b([A-Z]+):(\d+)", usage)}
 
 
+def nvidia_spill_bytes(compiled: CompiledKernel) -> int:
+    figures = nvidia_figures(compiled)
+    return figures["STACK"] + figures["LOCAL"]
+
+
 def register_cap(warps: int, blocks: int | None) -> dict[str, int]:
     """The option that has ptxas leave room for this many blocks on an SM."""
     return {"maxnreg": min(248, 65536 // (32 * warps * blocks) // 8 * 8)} if blocks else {}
@@ -36,6 +41,6 @@ def blocks_per_unit(target: Target, compiled: CompiledKernel) -> int:
     if target.backend == "hip":
         waves, by_memory = amd_figure(compiled, "Occupancy"), target.shared_bytes // max(shared, 1)
     else:
-        waves = min(16, 512 // (-(-nvidia_figures(compiled)["REG"] // 8) * 8))
+        waves = min(target.threads // (32 * SIMDS), 512 // (-(-nvidia_figures(compiled)["REG"] // 8) * 8))
         by_memory = (target.shared_bytes + 1024) // (shared + 1024)  # the driver keeps 1 KB a block
     return min(waves * SIMDS // compiled.metadata.num_warps, by_memory)

@@ -24,6 +24,8 @@ class Target:
     tile_reach: int = 2**62  # how many bytes a GEMM block's rows may span
     pdl: bool = False  # programmatic dependent launch
     clusters: bool = False  # blocks that share memory with their neighbours
+    threads: int = 2048  # the most that an NVIDIA SM holds
+    family: tuple[str, ...] = ()  # other architectures that load its binaries; the limits are the least of all
 
     def __repr__(self) -> str:
         return self.name  # Triton builds symbol names from it
@@ -46,21 +48,24 @@ TARGETS = {
         # MI300X. e4m3fnuz reaches 240; vLLM stops at 224, and its scales must mean the same here.
         _cdna("gfx942", 3, 64, "fp8e4b8", 224.0, 5.3e6 / 304),
         _cdna("gfx950", 4, 160, "fp8e4nv", 448.0, 8e6 / 256),  # MI355X
+        # A100 80GB, with an assumed latency. Not sm_87: Jetson's GPUs load only binaries that were built for them.
+        Target("sm_80", "cuda", 32, 99 * 1024, None, 0.0, 2e6 / 108, 1.5, threads=1536, family=("sm_86", "sm_89")),
         Target("sm_90", "cuda", 32, 227 * 1024, "fp8e4nv", 448.0, 4.8e6 / 132, 1.18, pdl=True, clusters=True),  # H200
     )
 }
 DEFAULT_TARGET = "gfx942"
+_TARGET_OF = {gpu: name for name, target in TARGETS.items() for gpu in (name, *target.family)}
 
 
 def wanted_targets() -> list[str]:
     """Those that SKINNY_KERNELS_TARGETS names, which may be `all`; else this machine's GPUs; else the default."""
     names = re.findall(r"[^,;\s]+", os.environ.get("SKINNY_KERNELS_TARGETS", ""))
-    choices = [*TARGETS, "all"]
+    choices = [*_TARGET_OF, "all"]
     if unknown := [name for name in names if name not in choices]:
         raise ValueError(f"SKINNY_KERNELS_TARGETS names {', '.join(unknown)}; the choices are {', '.join(choices)}")
     if "all" in names:
         return sorted(TARGETS)
-    return sorted(set(names) or _installed_gpus() & set(TARGETS) or {DEFAULT_TARGET})
+    return sorted({_TARGET_OF[gpu] for gpu in names or _installed_gpus() if gpu in _TARGET_OF} or {DEFAULT_TARGET})
 
 
 def _installed_gpus(amd_nodes: Path = Path("/sys/class/kfd/kfd/topology/nodes")) -> set[str]:

@@ -30,6 +30,8 @@ def test_each_target_is_built_and_within_its_budget(name):
         ("all", {"gfx950"}, sorted(targets.TARGETS)),
         ("", {"gfx950", "sm_75"}, ["gfx950"]),
         ("", {"sm_75"}, ["gfx942"]),
+        ("", {"sm_86", "sm_89", "sm_90"}, ["sm_80", "sm_90"]),
+        ("", {"sm_87"}, ["gfx942"]),
     ],
 )
 def test_which_targets_are_built(monkeypatch, value, installed, expected):

@@ -9,6 +9,7 @@ import triton.language as tl
 from kernel_src import abi
 from kernel_src.compiler import Variant, compile_variant, describe
 from kernel_src.gates import GateError
+from kernel_src.occupancy import register_cap
 from kernel_src.targets import TARGETS
 
 GFX942, SM_90 = TARGETS["gfx942"], TARGETS["sm_90"]
@@ -121,3 +122,14 @@ def test_too_much_shared_memory_fails_the_build(target):
 def test_nvidia_faults_fail_the_build(variant, message):
     with pytest.raises(GateError, match=message):
         build(variant, SM_90)
+
+
+def test_on_sm_80_a_cap_that_spills_gives_way_by_one_block():
+    def capped(blocks):
+        return Variant(hoard, 4, {"SIZE": 8192}, register_cap(4, blocks))
+
+    sm_80 = TARGETS["sm_80"]
+    most = build(capped(None), sm_80)["blocks_per_unit"]
+    assert build(capped(most + 1), sm_80)["blocks_per_unit"] == most
+    with pytest.raises(GateError, match="spills"):
+        build(capped(12), sm_80)

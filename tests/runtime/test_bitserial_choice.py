@@ -27,7 +27,7 @@ def main_loop(variant):
     return loop
 
 
-@pytest.mark.parametrize("target", ["gfx942", "sm_90"])
+@pytest.mark.parametrize("target", ["gfx942", "sm_80", "sm_90"])
 def test_the_estimate_counts_what_the_main_loops_have(target):
     variants = [variant for variant in read_manifest(target).variants if variant.kernel == "bitserial_dense"]
     assert variants

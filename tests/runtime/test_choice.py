@@ -4,7 +4,7 @@ import dataclasses
 
 import pytest
 import torch
-from hypothesis import given, settings
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 
 from skinny_kernels.ops.linear_plan import problem_of
@@ -20,6 +20,7 @@ def gpu(target, units):
 
 
 GPUS = [gpu("gfx942", 304), gpu("gfx942", 38), gpu("gfx950", 256), gpu("sm_90", 132), gpu("sm_90", 16)]
+GPUS += [AMPERE := gpu("sm_80", 108), gpu("sm_80", 28)]
 
 
 def choose(gpu, name, m, n, k, split_k=None, has_vendor=False, static=True):
@@ -37,6 +38,7 @@ def choose(gpu, name, m, n, k, split_k=None, has_vendor=False, static=True):
     st.none() | st.integers(1, 10**6),
 )
 def test_every_choice_covers_its_problem_within_the_cap(gpu, name, m, n, k, split_k):
+    assume(gpu.manifest.select(weight=FORMATS[name][1]))
     p, choice = choose(gpu, name, m, n, k, split_k)
     (n_tiles, m_tiles, splits), v = choice.grid(p), choice.variant.params
     assert (n_tiles - 1) * choice.block_rows < n <= n_tiles * choice.block_rows
@@ -84,6 +86,12 @@ def test_torch_gets_a_call_only_where_it_was_measured_to_be_as_fast():
     assert choose(hopper, "bf16", 64, 4096, 4096, has_vendor=True, static=False)[1] is None
     assert choose(hopper, "bf16", 1, 4096, 4096, has_vendor=True)[1] is not None
     assert choose(dataclasses.replace(GPUS[0], units=132), "bf16", 64, 4096, 4096, has_vendor=True, static=False)[1]
+
+
+@pytest.mark.parametrize(("n", "k"), [(1024, 3072), (4096, 4096), (4096, 14336), (128256, 4096)])
+def test_without_the_staged_loop_torch_gets_many_rows(n, k):
+    choices = {m: choose(AMPERE, "bf16", m, n, k, has_vendor=True)[1] for m in (1, 8, 32, 64)}
+    assert [m for m, choice in choices.items() if choice is None] == [32, 64]
 
 
 @pytest.mark.parametrize(("shape", "scales"), [((1,), "outer"), ((256, 1), "outer"), ((2, 4), "blocks")])

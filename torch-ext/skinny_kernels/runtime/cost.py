@@ -85,13 +85,14 @@ def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
 
 def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
     """Whether torch's GEMM might beat this choice. That is known for cuBLAS only; elsewhere the tuner finds out."""
-    if gpu.manifest.target != "sm_90":
+    if not gpu.manifest.target.startswith("sm_"):
         return False
     stream = p.n * p.k_bytes / (gpu.units * gpu.manifest.bandwidth)
-    vendor = 2.708 + 1.013 * stream * (1 + 0.0018 * p.m) + 0.363 * min(p.k_bytes, 8192) / 1000
+    vendor = 2.295 * gpu.manifest.latency + 1.013 * stream * (1 + 0.0018 * p.m) + 0.363 * min(p.k_bytes, 8192) / 1000
     # Both estimates are off by some 10%. The less of a lead the kernels tend to have, the surer they must be.
-    if p.m > (32 if p.static_weight else 8):
-        lead = 1.05 if p.static_weight and p.dtype == "fp8" else 1.15
+    reads_early = p.static_weight and gpu.manifest.pdl
+    if p.m > (32 if reads_early else 8):
+        lead = 1.05 if reads_early and p.dtype == "fp8" else 1.15
     elif p.k_bytes <= 1536 and p.n >= 16384:
         lead = 1.1  # many blocks that each do little
     else:

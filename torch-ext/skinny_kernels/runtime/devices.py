@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import torch
 
 from .drivers import CudaDriver, Driver, HipDriver
-from .manifest import Manifest, Variant, built_targets, read_manifest
+from .manifest import Manifest, Variant, built_targets, manifest_for
 
 
 @dataclass(eq=False)
@@ -53,7 +53,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
     target = target_of(device)
     if target is None:
         return None
-    if target not in built_targets():
+    if (manifest := manifest_for(target)) is None:
         warnings.warn(
             f"skinny-kernels has no binaries for {device} ({target}), so PyTorch runs in their place. This build has: "
             f"{', '.join(built_targets()) or 'none'}. If the README lists {target}, build them in a checkout with "
@@ -67,7 +67,7 @@ def gpu_of(device: torch.device) -> Gpu | None:
         driver = CudaDriver(ctypes.CDLL("libcuda.so.1"), device.index)
     properties = torch.cuda.get_device_properties(device)
     return Gpu(
-        read_manifest(target),
+        manifest,
         driver,
         device.index,
         properties.multi_processor_count,

@@ -49,6 +49,7 @@ class Variant:
 @dataclass(frozen=True, eq=False)
 class Manifest:
     target: str
+    family: list[str]  # other architectures that load these binaries
     pdl: bool
     bandwidth: float  # bytes a microsecond, for each compute unit
     latency: float  # of a load, in microseconds
@@ -69,6 +70,13 @@ def built_targets() -> list[str]:
     return sorted(path.parent.name for path in BINARIES.glob("*/manifest.json"))
 
 
+def manifest_for(architecture: str) -> Manifest | None:
+    """That of the binaries which such a GPU loads, if they were built."""
+    if architecture in built_targets():
+        return read_manifest(architecture)
+    return next((each for each in map(read_manifest, built_targets()) if architecture in each.family), None)
+
+
 def read_manifest(target: str) -> Manifest:
     path = BINARIES / target / "manifest.json"
     try:
@@ -85,8 +93,7 @@ def read_manifest(target: str) -> Manifest:
             entry["path"] = path.parent / entry.pop("file")
             variants.append(Variant(**entry))
         kinds = {getattr(torch, name): code for name, code in data["kinds"].items()}
-        return Manifest(
-            target, data["pdl"], data["bandwidth"], data["latency"], data["tile_reach"], kinds, tuple(variants)
-        )
+        facts = {fact: data[fact] for fact in ("family", "pdl", "bandwidth", "latency", "tile_reach")}
+        return Manifest(target, **facts, kinds=kinds, variants=tuple(variants))
     except (ValueError, KeyError, TypeError) as error:
         raise RuntimeError(f"Cannot read {path}: {error!r}. {_REBUILD}") from error

@@ -1,4 +1,7 @@
-"""The op tests run unchanged on the CPU's reference path, on each AMD target in the simulator, and on a real GPU."""
+"""The op tests run unchanged on the CPU's reference path, on each AMD target in the simulator, and on a real GPU.
+
+An NVIDIA GPU runs them twice: as itself, and posing as sm_80.
+"""
 
 import contextlib
 import math
@@ -11,9 +14,11 @@ import skinny_kernels as sk
 from skinny_kernels.ops import layout
 from skinny_kernels.runtime import devices, plans
 
+from . import ampere
 from .simulator.posing import pose_as
 
 AMD_TARGETS = ["gfx942", "gfx950", "gfx90a"]
+ON_GPU = ["cuda", ampere.TARGET]
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 settings.register_profile(
@@ -25,7 +30,7 @@ settings.load_profile("seeded")
 
 def pytest_itemcollected(item):
     parameters = item.callspec.params if hasattr(item, "callspec") else {}
-    if "real_gpu" in item.fixturenames or any(parameters.get(name) == "cuda" for name in ("device", "gpu")):
+    if "real_gpu" in item.fixturenames or any(parameters.get(name) in ON_GPU for name in ("device", "gpu")):
         item.add_marker("on_gpu")
 
 
@@ -38,13 +43,21 @@ def clean_state(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
+def _posing(name, config):
+    if name == ampere.TARGET:
+        return ampere.pose_as_ampere(config)
+    return pose_as(name) if name in AMD_TARGETS else contextlib.nullcontext()
+
+
 @contextlib.contextmanager
 def running_on(name, request):
     """Yields the device. Unless the test asks for `may_fall_back`, no call on a GPU may take the fallback path."""
     if name == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU, and torch sees none")
-    device = torch.device("cuda", 0) if name == "cuda" else torch.device("cpu")
-    with pose_as(name) if name in AMD_TARGETS else contextlib.nullcontext(), sk.record_paths() as routes:
+    if name == ampere.TARGET and not ampere.can_pose():
+        pytest.skip("needs an NVIDIA GPU of compute capability 8.0 or more, and torch sees none")
+    device = torch.device("cuda", 0) if name in ON_GPU else torch.device("cpu")
+    with _posing(name, request.config), sk.record_paths() as routes:
         gpu = devices.gpu_of(device)
         if "fp8" in request.fixturenames and gpu and not gpu.manifest.select(weight="fp8"):
             pytest.skip(f"{gpu.manifest.target} has no FP8")
@@ -53,7 +66,7 @@ def running_on(name, request):
         assert not [route for route in routes if route.path == "fallback"]
 
 
-@pytest.fixture(params=["cpu", *AMD_TARGETS, "cuda"])
+@pytest.fixture(params=["cpu", *AMD_TARGETS, *ON_GPU])
 def device(request):
     with running_on(request.param, request) as device:
         yield device

@@ -7,7 +7,7 @@ import skinny_kernels as sk
 from skinny_kernels.runtime import devices
 from skinny_kernels.runtime.manifest import built_targets, read_manifest
 
-from ..conftest import AMD_TARGETS
+from ..conftest import AMD_TARGETS, ON_GPU
 from ..simulator.posing import pose_as
 
 
@@ -24,10 +24,11 @@ def test_every_amd_binary_is_launched_and_matches_fp64(target, guarded):
     assert pose.launched == set(report.errors) == {variant.name for variant in read_manifest(target).variants}
 
 
-def test_every_binary_for_this_gpu_is_launched_and_matches_fp64(real_gpu, guarded):
+@pytest.mark.parametrize("device", ON_GPU, indirect=True)
+def test_every_binary_for_this_gpu_is_launched_and_matches_fp64(device, guarded):
     report = sk.check(progress=iter)
     assert report.passed, str(report)
-    gpu = devices.gpu_of(real_gpu)
+    gpu = devices.gpu_of(device)
     assert set(gpu._functions) == set(gpu.manifest.variants)
 
 

@@ -62,8 +62,10 @@ def pack_values(values: Tensor, bits: int) -> Tensor:
     pairs = padded.view(torch.int32).view(tiles, TILE, units, 4, 4, 4).permute(3, 5, 0, 2, 1, 4)
     pairs = pairs.reshape(16, tiles, units, 64)
     words = torch.zeros_like(pairs[:bits])
+    sources, targets = pairs.unbind(), words.unbind()
     for pair, first, word, start, mask in _pieces(bits):
-        words[word] |= ((pairs[pair] >> first) & mask) << start
+        piece = sources[pair] if mask.bit_count() == 2 * bits else (sources[pair] >> first) & mask
+        targets[word].add_(piece, alpha=1 << start)  # a shift and an or in one launch, since no bits overlap
     return torch.cat([vector.permute(1, 2, 3, 0).flatten(2) for vector in words.split(_vectors(bits))], 2)
 
 

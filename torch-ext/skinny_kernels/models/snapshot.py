@@ -5,9 +5,7 @@ from collections.abc import Callable
 from itertools import chain
 from typing import Any, TypeVar
 
-from torch import nn
-
-from ..layers import stamp
+from torch import Tensor, nn
 
 Reading = TypeVar("Reading")
 _LAST = "_skinny_last_reading"  # on the model, so that it goes when the model does
@@ -21,19 +19,25 @@ class _Snapshot:
         tables = operator.attrgetter(
             "__dict__", "_modules", "_parameters", "_buffers", "_forward_hooks", "_forward_pre_hooks"
         )
-        self.tables = [model._modules, *chain.from_iterable(map(tables, self.modules))]
+        every = [model._modules, *chain.from_iterable(map(tables, self.modules))]
+        self.tables, self.empty = list(filter(None, every)), [table for table in every if not table]
         self.weights = list(model.parameters())
-        self.objects, self.stamps = self._objects(), list(map(stamp, self.weights))
+        self.counted = [weight for weight in self.weights if not weight.is_inference()]
+        self.objects, self.stamps = self._objects(), self._stamps()
 
     def _objects(self) -> list[Any]:
         classes: list[Any] = list(map(type, self.modules))
         values = chain.from_iterable(map(dict.values, self.tables))
         return [*classes, *(cls.forward for cls in dict.fromkeys(classes)), *values]
 
+    def _stamps(self) -> list[int]:
+        """What changes when a weight is moved or written."""
+        return [*map(Tensor.data_ptr, self.weights), *map(operator.attrgetter("_version"), self.counted)]
+
     def holds(self) -> bool:
         objects = self._objects()
         same = len(objects) == len(self.objects) and all(map(operator.is_, objects, self.objects))
-        return same and list(map(stamp, self.weights)) == self.stamps
+        return same and not any(self.empty) and self._stamps() == self.stamps
 
 
 def read_once(model: nn.Module, settings: Any, read: Callable[[], Reading]) -> Reading:

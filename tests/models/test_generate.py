@@ -52,6 +52,7 @@ def test_generate_equals_stock(references, name, rows):
         {"repetition_penalty": 1.5, "no_repeat_ngram_size": 2, "bad_words_ids": [[7], [9, 11]]},
         {"eos_token_id": list(range(0, 128, 3))},
         {"eos_token_id": list(range(100)), "min_new_tokens": 6},
+        {"eos_token_id": [*range(100), 500], "min_length": 9, "logits_processor": [lambda _, scores: scores.mul_(2)]},
         {"prefill_chunk_size": 4},
         {"prefix_allowed_tokens_fn": lambda row, tokens: [len(tokens), row + 50]},
     ],

@@ -1,6 +1,8 @@
 """Turns each step's logits into tokens, by the rules of transformers' greedy and sampling loop."""
 
+import math
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,7 +17,8 @@ class Chooser:
     def __init__(self, input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> None:
         from transformers import MaxLengthCriteria
 
-        self.sequences, self.processors, self.config, self.streamer = input_ids, processors, config, streamer
+        self.sequences, self.config, self.streamer = input_ids, config, streamer
+        self.processors = _quickened(processors)
         self.most = min((rule.max_length for rule in criteria if type(rule) is MaxLengthCriteria), default=sys.maxsize)
         self.rules = [rule for rule in criteria if type(rule) is not MaxLengthCriteria]
         pads = len(input_ids) > 1 and any(hasattr(rule, "eos_token_id") for rule in criteria)
@@ -32,7 +35,9 @@ class Chooser:
 
     def add(self, logits: Tensor) -> None:
         logits = logits.to(torch.float32, copy=True)
-        scores = self.processors(self.sequences, logits)
+        scores = logits
+        for processor in self.processors:
+            scores = processor(self.sequences, scores)
         if self.scores is not None:
             self.scores += (scores,)
         if self.logits is not None:
@@ -64,3 +69,31 @@ class Chooser:
             if self.streamer is not None:
                 self.streamer.put(tokens[0].clone())  # out of pinned memory, since the streamer may keep it
         return self.steps_left == 0
+
+
+class _NoEarlyEnd:
+    """transformers' two rules for a least length, with less work: they find the end tokens anew at each."""
+
+    def __init__(self, length: int, end_tokens: Tensor) -> None:
+        self.length, self.end_tokens = length, end_tokens
+        self.ends: Tensor | None = None
+
+    def __call__(self, sequences: Tensor, scores: Tensor) -> Tensor:
+        if sequences.shape[1] >= self.length:
+            return scores.clone()  # as they do, which keeps the returned logits from a later processor's writes
+        if self.ends is None:
+            self.ends = torch.isin(torch.arange(scores.shape[1], device=scores.device), self.end_tokens)
+        return scores.masked_fill(self.ends, -math.inf)
+
+
+def _quickened(processors: Any) -> list[Callable[[Tensor, Tensor], Tensor]]:
+    from transformers import LogitsProcessorList, MinLengthLogitsProcessor, MinNewTokensLengthLogitsProcessor
+
+    def quick(rule: Any) -> Any:
+        if type(rule) is MinLengthLogitsProcessor:
+            return _NoEarlyEnd(rule.min_length, rule.eos_token_id)
+        if type(rule) is MinNewTokensLengthLogitsProcessor:
+            return _NoEarlyEnd(rule.prompt_length_to_skip + rule.min_new_tokens, rule.eos_token_id)
+        return LogitsProcessorList([rule])  # which checks its signature
+
+    return list(map(quick, processors)) if type(processors) is LogitsProcessorList else [processors]

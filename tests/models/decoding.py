@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from transformers import LogitsProcessor, StoppingCriteria
+from transformers import DynamicCache, LogitsProcessor, StoppingCriteria
 
 import skinny_kernels as sk
 from skinny_kernels.models import caches
@@ -29,6 +29,7 @@ MODELS = {
     "qwen2": ("qwen2", {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}),
     "qwen3": ("qwen3", {}),
     "phi3": ("phi3", {"eos_token_id": 2}),
+    "phi3, partial rope": ("phi3", {"eos_token_id": 2, "head_dim": 32, "partial_rotary_factor": 0.5}),
     "phi3, longrope": (
         "phi3",
         {
@@ -98,8 +99,8 @@ class Stop(StoppingCriteria):
 def step_by_step(model, tokens, first=6):
     """The logits of each step after the first `first` tokens, with the same tokens fed whatever they are."""
     tokens = tokens.to(model.device)
-    mask = (tokens != 0).long()
-    output, logits = model(tokens[:, :first], attention_mask=mask[:, :first]), []
+    mask, cache = (tokens != 0).long(), DynamicCache(config=model.config)
+    output, logits = model(tokens[:, :first], attention_mask=mask[:, :first], past_key_values=cache), []
     for i in range(first, tokens.shape[1]):
         output = model(tokens[:, i : i + 1], attention_mask=mask[:, : i + 1], **dict([cache_of(output)]))
         logits.append(output.logits.float())

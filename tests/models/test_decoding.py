@@ -79,7 +79,7 @@ def test_a_failed_capture_leaves_the_model_usable(real_gpu, monkeypatch):
     with torch.inference_mode():
         expected = generate(ours)
     with monkeypatch.context() as patch, pytest.raises(ZeroDivisionError):
-        patch.setattr(decoder, "decode_attention", lambda *args, **kwargs: 1 / 0)
+        patch.setattr(decoder, "attention_op", lambda *args, **kwargs: 1 / 0)
         generate(ours)
     listener = Listener()
     assert torch.equal(generate(ours, **listener.options), expected[:, :14])

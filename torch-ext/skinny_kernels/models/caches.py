@@ -9,6 +9,8 @@ from ..ops.linear_plan import MOST_ROWS
 from .decoder import Decoder, Slots
 
 NAMES = ("cache", "past_key_values")  # of the argument and of the output's field, by version
+SPARE = 32  # slots that a step leaves free when it has to move the cache
+_ROOM = "_skinny_room"  # on the keys that a step has left in a layer
 
 
 def is_dynamic(cache: Any, layers: int) -> bool:
@@ -38,43 +40,66 @@ def can_continue(decoder: Decoder, cache: Any, batch: int, mask: Any) -> bool:
     )
 
 
-def grow_by_one(cache: Any, mask: Tensor | None, index: int, k: Tensor, v: Tensor) -> Slots:
-    """The cache makes a last slot in its own way, and attention writes the finished key over it."""
-    keys, values = cache.update(k[:, :, None], v[:, :, None], index)
-    return Slots(keys, values, None, None if mask is None else mask[:, -keys.shape[2] :])
+def grow_by_one(cache: Any, mask: Tensor | None, index: int) -> Slots:
+    """Give a layer a last slot for attention to fill, which seldom needs a copy.
+
+    Only the very tensors that the last step left may grow in place, and only once. So a slot is never written twice,
+    and a cache that was cropped, reordered, or shares its tensors with another, is moved.
+    """
+    layer = cache.layers[index]
+    keys, values, inference = layer.keys, layer.values, torch.is_inference_mode_enabled()
+    spare, partner, form = keys.__dict__.pop(_ROOM, (0, None, None))
+    if not (spare and partner is values and form == (keys.stride(), inference)):
+        keys, values, spare = _moved(keys, SPARE + 1), _moved(values, SPARE + 1), SPARE + 1
+    keys, values = _longer(keys, values, 1)
+    _show(layer, keys, values, 1)
+    layer.keys.__dict__[_ROOM] = spare - 1, layer.values, (keys.stride(), inference)
+    return Slots(keys, values, None, mask[:, -keys.shape[2] :] if mask is not None and layer.is_sliding else mask)
 
 
 class Reserved:
     """The cache moved into buffers with room for `steps` tokens, so that a graph can append to it."""
 
     def __init__(self, cache: Any, mask: Tensor | None, steps: int) -> None:
-        self.cache, self.kept = cache, [layer.keys.shape[2] for layer in cache.layers]
+        self.cache, lengths = cache, {layer.keys.shape[2] for layer in cache.layers}
         # The step's number, then a position for each length that the layers have: sliding ones keep less.
-        starts = [0, *set(self.kept)]
-        self.counters = torch.zeros(len(starts), dtype=torch.int64, device=cache.layers[0].keys.device)
-        for i, start in enumerate(starts):
-            self.counters[i].fill_(start)  # a list would be copied, which waits for the GPU
+        self.counters = torch.zeros(1 + len(lengths), dtype=torch.int64, device=cache.layers[0].keys.device)
         if mask is not None:
             mask = torch.nn.functional.pad(mask.bool(), (0, steps - 1), value=True)
+        places = {
+            # `fill_`, because a list would be copied, which waits for the GPU.
+            kept: (self.counters[i : i + 1].fill_(kept), None if mask is None else mask[:, -kept - steps :])
+            for i, kept in enumerate(lengths, 1)
+        }
         self.slots = []
-        for layer, kept in zip(cache.layers, self.kept, strict=True):
-            keys, values = _with_room(layer.keys, steps), _with_room(layer.values, steps)
-            layer.keys, layer.values = keys[:, :, :kept], values[:, :, :kept]  # frees the old ones at once
-            position = self.counters[starts.index(kept, 1)][None]
-            self.slots.append(Slots(keys, values, position, None if mask is None else mask[:, -kept - steps :]))
+        for layer in cache.layers:
+            layer.keys, layer.values = _moved(layer.keys, steps), _moved(layer.values, steps)  # frees the old ones
+            self.slots.append(Slots(*_longer(layer.keys, layer.values, steps), *places[layer.keys.shape[2]]))
+        self.kept = [(layer.keys, layer.values) for layer in cache.layers]
 
     def commit(self, count: int) -> None:
         """Show the cache its first `count` new tokens."""
-        for layer, kept, slots in zip(self.cache.layers, self.kept, self.slots, strict=True):
-            first = 0
-            if layer.is_sliding:
-                first = max(0, kept + count - layer.sliding_window + 1)
-                layer.cumulative_length += count
-            layer.keys, layer.values = (buffer[:, :, first : kept + count] for buffer in slots[:2])
+        for layer, kept in zip(self.cache.layers, self.kept, strict=True):
+            _show(layer, *_longer(*kept, count), count)
 
 
-def _with_room(states: Tensor, steps: int) -> Tensor:
+def _moved(states: Tensor, room: int) -> Tensor:
+    """A copy, with `room` free slots after each head's last."""
     batch, heads, kept, width = states.shape
-    buffer = states.new_empty(batch, heads, kept + steps, width)
-    buffer[:, :, :kept] = states
-    return buffer
+    return states.new_empty(batch, heads, kept + room, width).narrow(2, 0, kept).copy_(states)
+
+
+def _longer(keys: Tensor, values: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """Views that take in `count` of those free slots."""
+    (batch, heads, kept, width), strides = keys.shape, keys.stride()
+    shape = batch, heads, kept + count, width
+    return keys.as_strided(shape, strides), values.as_strided(shape, strides)
+
+
+def _show(layer: Any, keys: Tensor, values: Tensor, count: int) -> None:
+    """Leave the layer as its own `update` would, given all its states, of which `count` are new."""
+    if layer.is_sliding:
+        layer.cumulative_length += count
+        if (first := keys.shape[2] - layer.sliding_window + 1) > 0:
+            keys, values = keys[:, :, first:], values[:, :, first:]
+    layer.keys, layer.values = keys, values

@@ -1,6 +1,6 @@
-"""One decoding step of a whole model, on the fused ops."""
+"""The layers of a whole model, and one decoding step, on the fused ops."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -8,13 +8,16 @@ import torch
 from torch import Tensor, nn
 
 from .. import layers
-from ..ops.attention import decode_attention, has_kernel
+from ..ops.attention import attention_op, has_kernel
 from ..ops.linear import Weight, linear
+from ..ops.linear_plan import MOST_ROWS
 from ..ops.norm import rms_norm
 from ..runtime import devices
 from .fp8_linear import Float8Linear
 from .integer_linear import IntegerLinear
+from .long_linear import long_linear
 from .matching import match, may_replace
+from .quantized import QuantizedLinear
 from .snapshot import read_once
 
 # Other families have the same attributes and other maths, so these are named.
@@ -38,9 +41,20 @@ class Slots(NamedTuple):
     mask: Tensor | None
 
 
+class Attention(NamedTuple):
+    """A layer's module, and what was read from it."""
+
+    module: nn.Module
+    scale: float
+    window: int | None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    eps: float = 0.0
+
+
 class Layer(NamedTuple):
     qkv: Callable[..., Any]
-    attend: Callable[..., Tensor]
+    attention: Attention
     out: Callable[..., Tensor]
     gate_up: Callable[..., Tensor]
     down: Callable[..., Tensor]
@@ -87,26 +101,41 @@ class Decoder:
         if torch._C._is_any_autocast_enabled():
             raise UnfusableError("autocast is on")
         count, window = self.config.num_hidden_layers, getattr(self.config, "sliding_window", None)
-        self.layers, self.head = read_once(
+        self.layers, self.long_layers, self.head = read_once(
             model,
             (self.dtype, self.device, count, window),
-            lambda: (list(map(self._layer, base.layers[:count])), self._projection([model.lm_head], base.norm)),
+            lambda: (
+                [self._layer(layer, self._projection) for layer in base.layers[:count]],
+                [self._layer(layer, self._long_projection) for layer in base.layers[:count]],
+                self._projection([model.lm_head], base.norm),
+            ),
         )
 
-    def step(self, tokens: Tensor, cos: Tensor, sin: Tensor, cache: Callable[[int, Tensor, Tensor], Slots]) -> Tensor:
-        """Logits (B, vocabulary) for tokens (B,). `cache` takes a layer's index and its new k and v, before RoPE."""
-        hidden = nn.functional.embedding(tokens, self.embedding.weight)
-        heads = len(tokens), -1, self.head_dim
-        for index, layer in enumerate(self.layers):
-            qkv = layer.qkv(hidden)
+    def run_layers(self, hidden: Tensor, attend: Callable[[int, Attention, Tensor, Tensor, Tensor], Tensor]) -> None:
+        """In place on dense (..., W). `attend` takes a layer's index and attention, and q, k and v: (..., heads, D)."""
+        heads, hidden = (*hidden.shape[:-1], -1, self.head_dim), hidden.view(-1, hidden.shape[-1])
+        rows = len(hidden)
+        chosen = self.long_layers if rows > MOST_ROWS else self.layers
+
+        def split(qkv: Any) -> Sequence[Tensor]:
             if isinstance(qkv, tuple):
-                q, k, v = (part.view(heads) for part in qkv)
-            else:
-                q, k, v = qkv.view(heads).tensor_split((-2 * self.cache_heads, -self.cache_heads), 1)
-            keys, values, position, mask = cache(index, k, v)
-            mixed = layer.attend(q, k, v, keys, values, cos, sin, position=position, mask=mask)
-            layer.out(mixed.flatten(1), residual=hidden)
-            layer.down(layer.gate_up(hidden, swiglu=True), residual=hidden)
+                return [part.view(*heads) for part in qkv]
+            return qkv.view(*heads).tensor_split((-2 * self.cache_heads, -self.cache_heads), -2)
+
+        # Nothing is named, so that a long prompt's tensors are freed as soon as they have been used.
+        for index, (qkv, attention, out, gate_up, down) in enumerate(chosen):
+            out(attend(index, attention, *split(qkv(hidden))).reshape(rows, -1), residual=hidden)
+            down(gate_up(hidden, swiglu=True), residual=hidden)
+
+    def step(self, tokens: Tensor, cos: Tensor, sin: Tensor, slots: Callable[[int], Slots]) -> Tensor:
+        """Logits (B, vocabulary) for tokens (B,). `slots` takes a layer's index."""
+
+        def attend(index: int, attention: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+            (keys, values, position, mask), (_, scale, window, q_norm, k_norm, eps) = slots(index), attention
+            return attention_op(q, k, v, keys, values, cos, sin, position, mask, q_norm, k_norm, window, eps, scale)
+
+        hidden = nn.functional.embedding(tokens, self.embedding.weight)
+        self.run_layers(hidden, attend)
         return self.head(hidden)
 
     def _require(self, module: nn.Module, name: str) -> None:
@@ -115,7 +144,7 @@ class Decoder:
             raise UnfusableError(f"its {name} is not transformers' own")
         require_unhooked(module)
 
-    def _layer(self, layer: Any) -> Layer:
+    def _layer(self, layer: Any, projection: Callable[..., Callable[..., Any]]) -> Layer:
         self._require(layer, "DecoderLayer")
         attention, mlp = layer.self_attn, layer.mlp
         self._require(attention, "Attention")
@@ -128,18 +157,18 @@ class Decoder:
             idle = (mlp.act_fn,)
         for module in idle:
             require_unhooked(module)
-        options = {"scale": attention.scaling}
+        window = None
         if self.family != "Llama":
-            options["window"] = (attention if self.family.startswith("Qwen") else self.config).sliding_window
+            window = (attention if self.family.startswith("Qwen") else self.config).sliding_window
+        norms: tuple[Any, ...] = ()
         if self.family == "Qwen3":
-            options |= {"q_norm": self._gain(attention.q_norm), "k_norm": self._gain(attention.k_norm)}
-            options["eps"] = attention.q_norm.variance_epsilon
+            norms = self._gain(attention.q_norm), self._gain(attention.k_norm), attention.q_norm.variance_epsilon
         return Layer(
-            self._projection(qkv, layer.input_layernorm),
-            partial(decode_attention, **options),
-            self._projection([attention.o_proj]),
-            self._projection(gate_up, layer.post_attention_layernorm),
-            self._projection([mlp.down_proj]),
+            projection(qkv, layer.input_layernorm),
+            Attention(attention, attention.scaling, window, *norms),
+            projection([attention.o_proj]),
+            projection(gate_up, layer.post_attention_layernorm),
+            projection([mlp.down_proj]),
         )
 
     def _require_match(self, module: nn.Module, layer: str) -> None:
@@ -178,6 +207,13 @@ class Decoder:
             normed = partial(rms_norm, weight=gain, eps=norm.variance_epsilon, static_weight=static)
             return lambda x, **more: project(normed(x).index_select(-1, columns), **more)
         return project if gain is None else partial(project, norm_weight=gain, eps=norm.variance_epsilon)
+
+    def _long_projection(self, modules: list[nn.Module], norm: Any = None) -> Callable[..., Any]:
+        if any(isinstance(module, QuantizedLinear) for module in modules):
+            return self._projection(modules, norm)
+        options = {} if norm is None else {"norm_weight": self._gain(norm), "eps": norm.variance_epsilon}
+        parts: list[Any] = [self._operands(module)[:2] for module in modules]
+        return partial(long_linear, parts=parts, **options)
 
 
 def _shared_columns(modules: list[nn.Module]) -> Tensor | None:

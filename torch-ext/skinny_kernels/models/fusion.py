@@ -1,4 +1,4 @@
-"""Puts the fused step behind a model's `forward` and `generate`, by giving the instance a subclass of its class.
+"""Puts the fused layers behind a model's `forward` and `generate`, by giving the instance a subclass of its class.
 
 `generate` takes its loop from the class, so this leaves the choice of mode, and all preparation, to transformers.
 """
@@ -11,21 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import caches, generation
+from . import caches, calls, generation
 from .choosing import Chooser
 from .decoder import FAMILIES, Decoder, UnfusableError, family_of
 from .snapshot import forget
 
 _STOCK = "_skinny_stock_class"  # on our subclasses
-_UNDERSTOOD = {
-    "input_ids",
-    "attention_mask",
-    "position_ids",
-    "use_cache",
-    "logits_to_keep",
-    "return_dict",
-    *caches.NAMES,
-}
 
 
 def fuse(model: nn.Module) -> str | None:
@@ -54,8 +45,8 @@ def _fused_class(stock: Any) -> type[nn.Module]:
 
     @functools.wraps(stock.forward)
     def forward(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not torch.compiler.is_compiling() and len(args) + ("input_ids" in kwargs) == 1:
-            output = _step(self, cache_name, kwargs | {"input_ids": args[0]} if args else kwargs)
+        if not torch.compiler.is_compiling() and len(args) + ("input_ids" in kwargs) <= 1:
+            output = calls.answer(self, cache_name, kwargs | {"input_ids": args[0]} if args else kwargs)
             if output is not None:
                 return output
         return stock.forward(self, *args, **kwargs)
@@ -88,35 +79,3 @@ def _fused_class(stock: Any) -> type[nn.Module]:
 
     members = {"forward": forward, "_sample": _sample, "__reduce_ex__": reduce, _STOCK: stock}
     return type(stock.__name__, (stock,), {"__module__": stock.__module__, "__doc__": stock.__doc__, **members})
-
-
-def _step(model: Any, cache_name: str, arguments: dict[str, Any]) -> Any:
-    """The model's output for one new token of each sequence; None for any other call."""
-    from transformers.modeling_outputs import CausalLMOutputWithPast
-
-    tokens, mask, positions = (arguments.get(name) for name in ("input_ids", "attention_mask", "position_ids"))
-    given = [arguments[name] for name in caches.NAMES if name in arguments and name in (cache_name, "past_key_values")]
-    settings = (
-        getattr(model.config, name) if arguments.get(name) is None else arguments[name]
-        for name in ("use_cache", "return_dict")
-    )
-    if (
-        not (type(tokens) is Tensor and tokens.shape[1:] == (1,) and len(given) == 1 and all(settings))
-        or torch.is_grad_enabled()
-        or generation.asks_for_more(model, arguments, _UNDERSTOOD)
-        or type(arguments.get("logits_to_keep", 0)) is not int
-        or not (positions is None or positions.shape in ((1, 1), tokens.shape))
-    ):
-        return None
-    try:
-        decoder = Decoder(model)
-    except UnfusableError:
-        return None
-    if not caches.can_continue(decoder, cache := given[0], len(tokens), mask):
-        return None
-    if positions is None:
-        positions = torch.full((1, 1), cache.get_seq_length(), device=decoder.device)
-    cos, sin = decoder.rotary(decoder.embedding.weight, positions)
-    grow = functools.partial(caches.grow_by_one, cache, None if mask is None else mask.bool())
-    logits = decoder.step(tokens[:, 0], cos[:, 0], sin[:, 0], grow)
-    return CausalLMOutputWithPast(logits=logits[:, None], **{cache_name: cache})

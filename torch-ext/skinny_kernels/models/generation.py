@@ -12,13 +12,16 @@ from .decoder import Decoder, require_unhooked
 
 # A graph serves this many steps. The cache is then moved and the step captured again, which keeps its spare room small.
 STRETCH = 256
-_UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "inputs_embeds", *caches.NAMES}
+UNDERSTOOD = {"attention_mask", "position_ids", "use_cache", "logits_to_keep", "inputs_embeds", *caches.NAMES}
 _STEP_METHODS = ("prepare_inputs_for_generation", "_update_model_kwargs_for_generation")
 
 
 def asks_for_more(model: Any, arguments: Mapping[str, Any], understood: set[str]) -> bool:
     """Whether a call has an argument that the fused step would ignore, or wants outputs that it does not make."""
-    more = any(name not in understood and value is not None and value is not False for name, value in arguments.items())
+    more = any(
+        name not in understood and value is not None and not (value is False and name.startswith("output_"))
+        for name, value in arguments.items()
+    )
     return bool(more or model.config.output_attentions or model.config.output_hidden_states)
 
 
@@ -26,7 +29,7 @@ def covers(model: Any, decoder: Decoder, input_ids: Tensor, config: Any, argumen
     require_unhooked(model)
     return (
         not (config.output_attentions or config.output_hidden_states or config.is_assistant)
-        and not asks_for_more(model, arguments, _UNDERSTOOD)
+        and not asks_for_more(model, arguments, UNDERSTOOD)
         and not any(name in model.__dict__ for name in _STEP_METHODS)  # as PEFT's prompt tuning does
         and bool(arguments.get("use_cache"))
         and arguments.get("position_ids") is not None
@@ -97,7 +100,7 @@ def _replay(decoder: Decoder, chooser: Chooser, arguments: Mapping[str, Any], st
 
     def step() -> Tensor:
         cos, sin = angles.index_select(0, reserved.counters[:1])[0]
-        logits = decoder.step(tokens, cos, sin, lambda index, k, v: reserved.slots[index])
+        logits = decoder.step(tokens, cos, sin, reserved.slots.__getitem__)
         reserved.counters.add_(1)
         return logits
 

@@ -51,7 +51,7 @@ def decode_attention(
     Returns:
         (B, H, D).
     """
-    return _op(q, k, v, key_cache, value_cache, cos, sin, position, mask, q_norm, k_norm, window, eps, scale)
+    return attention_op(q, k, v, key_cache, value_cache, cos, sin, position, mask, q_norm, k_norm, window, eps, scale)
 
 
 class _Call(NamedTuple):
@@ -258,7 +258,7 @@ def _plan(c: _Call) -> _Plan:
     )
 
 
-_op = register(
+attention_op = register(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor cos,"
     " Tensor sin, Tensor? position, Tensor? mask, Tensor? q_norm, Tensor? k_norm, SymInt? window, float eps,"
     " float? scale) -> Tensor",

@@ -12,6 +12,7 @@ import skinny_kernels as sk
 from skinny_kernels import layers
 from skinny_kernels.models import quantizing
 from skinny_kernels.models.quantized import QuantizedLinear
+from skinny_kernels.ops.quantized_weight import quantize_with_room
 
 from ..conftest import SMOLLM2
 from ..simulator.posing import pose_as
@@ -94,11 +95,24 @@ def test_each_weight_is_freed_before_the_next_is_quantised(monkeypatch, format):
 
     def counting(*args, **options):
         alive.append(sum(reference() is not None for reference in weights))
-        return sk.quantize_weight(*args, **options)
+        return quantize_with_room(*args, **options)
 
-    monkeypatch.setattr(quantizing, "quantize_weight", counting)
+    monkeypatch.setattr(quantizing, "quantize_with_room", counting)
     sk.accelerate(model, weights=format)
     assert alive == list(range(14, 0, -1))
+
+
+@pytest.mark.parametrize("held", [False, True])
+def test_later_layers_use_the_memory_that_was_freed(monkeypatch, held):
+    model = nn.Sequential(*(nn.Linear(1024, 512, False, dtype=torch.bfloat16) for _ in range(3)))
+    expected = [sk.quantize_weight(layer.weight, "int4") for layer in model]
+    state, rooms = model.state_dict() if held else {}, []
+    monkeypatch.setattr(quantizing, "quantize_with_room", lambda *a: rooms.append(a[3]) or quantize_with_room(*a))
+    sk.accelerate(model, weights="int4")
+    saved = 0 if state else 512 * 1024 * (16 - 4.25) / 8
+    assert rooms == [0, saved, 2 * saved]
+    for layer, weight in zip(model, expected, strict=True):
+        assert torch.equal(layer.weight, weight.data) and torch.equal(layer.weight_groups, weight.scales)
 
 
 @pytest.mark.parametrize(("format", "size", "kept"), [("fp8", 2048, 4.1), ("int4", 4096, 2.2)])
@@ -119,10 +133,10 @@ def test_an_interrupted_run_saves_rightly_and_can_go_on(monkeypatch, tmp_path, w
     def failing(*args, **options):
         if len(quantised(model)) == 3:
             raise torch.OutOfMemoryError
-        return sk.quantize_weight(*args, **options)
+        return quantize_with_room(*args, **options)
 
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(quantizing, "quantize_weight", failing)
+        patch.setattr(quantizing, "quantize_with_room", failing)
         sk.accelerate(model, weights=weights)
     assert len(model.config.quantization_config["ignore"]) == 12
     model.save_pretrained(tmp_path)

@@ -4,6 +4,7 @@ import dis
 import functools
 import inspect
 import itertools
+import weakref
 from collections import Counter
 from collections.abc import Iterator
 from typing import Any
@@ -11,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..ops.quantized_weight import quantize_weight
+from ..ops.quantized_weight import quantize_with_room
 from ..runtime import devices
 from .formats import own_config, per_channel_config
 from .fp8_linear import Float8Linear
@@ -110,15 +111,19 @@ def _is_finite(weight: Tensor) -> bool:
 def quantize_layers(model: nn.Module, chosen: dict[Any, str], group_size: int) -> None:
     """Each 16-bit weight is dropped before the next is read. If interrupted, the model still runs and saves rightly."""
     done = 0
+    freed: Counter[torch.device] = Counter()  # bytes, which later layers can use without raising the peak
     try:
         with torch.inference_mode(False):  # inference tensors count no writes, so they could never be static
             for module, format in chosen.items():
-                weight = quantize_weight(module.weight, format, group_size=group_size)
+                device, size = module.weight.device, module.weight.nbytes
+                old = weakref.ref(module.weight.untyped_storage())  # someone else may hold it
+                weight = quantize_with_room(module.weight, format, group_size, max(0, freed[device]))
                 if format == "fp8":
                     Float8Linear.convert(module, weight.data, "weight_scale", weight.scales)
                 else:
                     IntegerLinear.convert(module, weight)
                 done += 1
+                freed[device] += size * (old() is None) - weight.data.nbytes - weight.scales.nbytes
     finally:
         for owner in _owners(model) if done else ():
             owner.config.quantization_config = _description(owner)

@@ -15,6 +15,7 @@ from .rounding import fit_groups
 INTEGER_FORMATS = {f"int{bits}": bits for bits in range(1, 9)}
 FORMATS = ("fp8", *INTEGER_FORMATS)
 _SLICE = 1 << 22  # the most values that are worked on at once, in fp32
+_ROOMY_SLICE = 1 << 24  # the same where there is memory to spare; its kernels outlast their launches
 
 
 @dataclass(frozen=True, eq=False)
@@ -96,6 +97,11 @@ def quantize_weight(weight: Tensor, format: str, *, group_size: int = 128) -> Qu
         format: "fp8", with a scale for each row; or "int1" to "int8", with a scale and a zero point for each group.
         group_size: 32, 64 or 128 values along K. The last group of a row may be shorter.
     """
+    return quantize_with_room(weight, format, group_size, 0)
+
+
+def quantize_with_room(weight: Tensor, format: str, group_size: int, room: int) -> QuantizedWeight:
+    """The same result, in fewer launches for `room` more bytes of memory."""
     bits = _bits(format, FORMATS, group_size)
     _check_matrix("weight", weight)
     if weight.dtype not in FLOATS:
@@ -106,7 +112,7 @@ def quantize_weight(weight: Tensor, format: str, *, group_size: int = 128) -> Qu
     data, scales = (weight.new_empty(shape, dtype=torch.int32) for shape in packing.shapes(n, k, bits, group_size))
     # The search holds up to 24 bytes for each value of a slice. With the result, that stays within 2 bytes a weight.
     size = min(_SLICE, max(n * k * (15 - bits) // (8 * 24), _SLICE // 32))
-    step = max(1, size // (packing.TILE * max(k, 1)))
+    step = max(1, min(size + room // 24, _ROOMY_SLICE) // (packing.TILE * max(k, 1)))
     for tile in range(0, len(data) if k else 0, step):
         rows = weight[tile * packing.TILE : (tile + step) * packing.TILE].float()
         if not rows.isfinite().all():

@@ -199,13 +199,11 @@ def bitserial_dense(
 # The design, planes, rows, columns, depth and warps.
 _TILES = {
     "cuda": [
-        ("popcount", 1, 32, 8, 2, 1),
         ("popcount", 1, 32, 8, 2, 4),
         ("popcount", 1, 32, 16, 2, 1),
         ("popcount", 1, 32, 16, 2, 4),
         ("popcount", 1, 32, 16, 2, 8),
         ("popcount", 1, 64, 32, 1, 2),
-        ("unpack", 1, 32, 8, 1, 4),
         ("unpack", 2, 32, 8, 1, 4),
     ],
     "hip": [

@@ -21,18 +21,18 @@ class Tile(NamedTuple):
 
 
 def _nvidia_tiles(bits: int, folds: bool) -> Iterator[Tile]:
-    # The deepest queues that leave 16 warps on an SM with no spills.
-    yield Tile(8, 8, 4 if bits <= 2 else 2 if bits <= 5 else 1, 2)
-    yield Tile(16, 4, 1, 3 if bits <= 6 else 2, group=32)
+    yield from (Tile(8, 8, 1, 2), Tile(16, 4, 1, 3 if bits <= 6 else 2, group=32))
     if folds:
-        yield Tile(8, 8, 2 if bits <= 4 else 1, 2, norm=True) if bits != 7 else Tile(8, 4, 2, 3, norm=True)
+        yield Tile(8, 8, 1, 2, norm=True)
+    if bits == 4 or (folds and bits in (2, 3, 5, 6, 8)):
+        yield Tile(8, 16, 1, 1)
+    if bits == 4 or (folds and bits == 2):
+        yield from (Tile(8, 4, 2, 4), Tile(16, 4, 1, 4))
     if folds and bits in (2, 4):
-        for norm in (False, True):
-            yield from (Tile(8, 16, 2, 1, norm=norm), Tile(8, 4, 4, 3, norm=norm))
-    if bits == 4:
-        yield from (Tile(8, 8, 1, 2, group=32), Tile(32, 8, 2))
-    if bits == 4 or (folds and bits in (2, 8)):
-        yield Tile(16, 4, 3 if bits == 4 else 2, 3)
+        yield Tile(8, 8, 1, 3, block_n=16)
+    if folds and bits == 4:
+        yield from (Tile(8, 4, 1, 4, norm=True), Tile(8, 16, 1, 1, norm=True), Tile(8, 8, 1, 2, group=32))
+        yield from (Tile(16, 8, 1, 2), Tile(16, 16, 1, 1), Tile(32, 4, 1, 2), Tile(32, 8, 1))
 
 
 def _amd_tiles(bits: int, folds: bool) -> Iterator[Tile]:

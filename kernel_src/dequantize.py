@@ -76,8 +76,8 @@ def dequantize_packed(
         if bits == BITS:
             words = load_unit(weight + tile * stride, k, width, BITS, T)
             for run in gl.static_range(4):
-                numbers = halve(unpack_run(words, run, 0, gl.float16, T), gl.uint16, 0)
+                numbers = halve(unpack_run(words, run, 0, gl.float16, 1, T), gl.uint16, 0)
                 numbers = gl.convert_layout(numbers, LAYOUT, assert_trivial=True).to(gl.float16, bitcast=True)
-                scale, zero = scale_and_zero(scales[run], offset(BITS, gl.float16))
+                scale, zero = scale_and_zero(scales[run], offset(BITS, gl.float16), T)
                 values = (numbers.to(gl.float32) - zero) * scale
                 gl.store(target + 32 * run, values.to(DTYPE), (row < rows) & (column + 32 * run < width))

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from .epilogue import apply_terms, load_terms
 from .folded_norm import add_squares, apply_gain, row_factors
 from .gemm_sparse import sparse_multiply_add, sparse_result, sparse_zeros
-from .hopper import finish_before_wait, keep_rolled, prefetch_rows, wait_for_earlier_kernels
+from .hopper import end_threads_from, finish_before_wait, keep_rolled, prefetch_rows, wait_for_earlier_kernels
 from .loads import load_words
 from .mma import accumulator_layout, axis, multiply_add, stack_rows, widen_weights
 from .packed_step import load_packed, packed_multiply_add, packed_sources
@@ -65,11 +65,9 @@ def _load_weights(
 
 
 @gluon.jit
-def _enqueue(
-    source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, LATE: gl.constexpr, T: gl.constexpr
-) -> gl.tuple:
-    """A step of x, or of the norm's weight if there is a norm. With LATE, just where it starts."""
-    return () if len(source) == 0 else (k,) if LATE else (_load(source, k, end, DTYPE, T),)
+def _load_gain(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """A step of the norm's weight, if there is a norm."""
+    return () if len(source) == 0 else (_load(source, k, end, DTYPE, T),)
 
 
 @gluon.jit
@@ -137,26 +135,6 @@ def _step(
 
 
 @gluon.jit
-def _late_step(
-    accs: gl.tuple,
-    squares: gl.tuple,
-    w: gl.tuple,
-    k: gl.tensor,
-    end: gl.tensor,
-    sources: gl.tuple,
-    DTYPE: gl.constexpr,
-    W_DTYPE: gl.constexpr,
-    T: gl.constexpr,
-) -> gl.tuple:
-    """`_step`, loading x and the norm's weight from `sources` first."""
-    # The branch also keeps ptxas from mixing the steps, which takes registers and moves every load to the end.
-    if k < end:
-        x, gain = _load(sources[0], k, end, DTYPE, T), _enqueue(sources[1], k, end, DTYPE, False, T)
-        accs, squares = _step(accs, squares, w, x, gain, (), DTYPE, W_DTYPE, "packed", T)
-    return accs, squares
-
-
-@gluon.jit
 def direct_loop(
     tile: gl.tuple,
     epilogue: gl.tuple,
@@ -193,9 +171,6 @@ def direct_loop(
     EARLY: gl.constexpr = LOOP == "early"
     SPARSE: gl.constexpr = LOOP == "sparse"
     PACKED: gl.constexpr = LOOP == "packed"
-    # x takes more registers than integer weights do, so it is fetched from the cache as it is used. Not on AMD, whose
-    # loads return in order: waiting for x would drain the queue.
-    LATE: gl.constexpr = PACKED and T.backend == "cuda"
     K_BYTES: gl.constexpr = W_BITS * (16 if PACKED else 1) // 8  # of one column of an Operand's row
     HELD: gl.constexpr = DTYPE if EARLY else W_DTYPE
     # A thread loads 16 bytes of a weight row at a time, and the matching elements of x.
@@ -225,7 +200,7 @@ def direct_loop(
             wait_for_earlier_kernels(T)
         for i in gl.static_range(DEPTH):
             w = _load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T)
-            gains += (_enqueue(gain_source, last + i * STEP, tile.depth, DTYPE, LATE, T),)
+            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, DTYPE, T),)
             if EARLY:
                 w = widen_weights(w, DTYPE)
                 finish_before_wait(w)
@@ -234,8 +209,8 @@ def direct_loop(
     for i in gl.static_range(DEPTH):
         if not T.pdl:
             ws += (_load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T),)
-            gains += (_enqueue(gain_source, last + i * STEP, tile.depth, DTYPE, LATE, T),)
-        xs += (_enqueue(x_source, last + i * STEP, tile.depth, DTYPE, LATE, T),)
+            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, DTYPE, T),)
+        xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, T),)
         scales += (_load_scales(tile, epilogue, last + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
         keep_order(T)
 
@@ -252,38 +227,32 @@ def direct_loop(
         old_ws, old_xs, old_gains, old_scales = ws, xs, gains, scales
         ws, xs, gains, scales = (), (), (), ()
         for i in gl.static_range(DEPTH):
-            if LATE:
-                accs, squares = _late_step(
-                    accs, squares, old_ws[i], old_xs[i][0], tile.depth, (x_source, gain_source), DTYPE, HELD, T
-                )
-            else:
-                accs, squares = _step(
-                    accs, squares, old_ws[i], old_xs[i][0], old_gains[i], old_scales[i], DTYPE, HELD, LOOP, T
-                )
+            accs, squares = _step(
+                accs, squares, old_ws[i], old_xs[i], old_gains[i], old_scales[i], DTYPE, HELD, LOOP, T
+            )
             fresh = _load_weights(w_sources, k + i * STEP, None, W_DTYPE, ACC, LOOP, T)
-            gains += (_enqueue(gain_source, k + i * STEP, None, DTYPE, LATE, T),)
-            xs += (_enqueue(x_source, k + i * STEP, None, DTYPE, LATE, T),)
+            gains += (_load_gain(gain_source, k + i * STEP, None, DTYPE, T),)
+            xs += (_load(x_source, k + i * STEP, None, DTYPE, T),)
             scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
             ws += (widen_weights(fresh, DTYPE) if EARLY else fresh,)
             keep_order(T)
     for i in gl.static_range(DEPTH):
-        if LATE:
-            accs, squares = _late_step(
-                accs, squares, ws[i], xs[i][0], tile.depth, (x_source, gain_source), DTYPE, HELD, T
-            )
-        else:
-            accs, squares = _step(accs, squares, ws[i], xs[i][0], gains[i], scales[i], DTYPE, HELD, LOOP, T)
+        accs, squares = _step(accs, squares, ws[i], xs[i], gains[i], scales[i], DTYPE, HELD, LOOP, T)
 
-    if PACKED:
-        terms = _load_terms(tile, epilogue, up, row, column, SCALED, T)
     acc = accs[0]
     for i in gl.static_range(1, len(accs)):
         acc += accs[i]
     if SPARSE:
         acc = sparse_result(acc)
-    total = gl.sum(gl.convert_layout(acc, SUM), 0)
+    acc = gl.convert_layout(acc, SUM)
     if len(norm) > 0:
-        total *= row_factors(gl.sum(gl.convert_layout(squares[0], SUM), 0), tile.depth, norm.eps)
+        squares = (gl.convert_layout(squares[0], SUM),)
+    end_threads_from(16 * BLOCK_M, T)
+    if PACKED:
+        terms = _load_terms(tile, epilogue, up, row, column, SCALED, T)
+    total = gl.sum(acc, 0)
+    if len(norm) > 0:
+        total *= row_factors(gl.sum(squares[0], 0), tile.depth, norm.eps)
     if len(up) > 0:
         first, second = gl.split(total.reshape(2, COLUMNS, BLOCK_M).permute(1, 2, 0))
         ys = (apply_terms(epilogue, gl.convert_layout(first, OUT, assert_trivial=True), terms[0]),)

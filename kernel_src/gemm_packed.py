@@ -11,16 +11,14 @@ from .gemm import Operand, Tile
 from .gemm_direct import direct_loop
 from .gemm_fused import either
 from .hopper import release_next_kernel
-from .packed import Groups, packing, tile_strides
+from .packed import Groups, packing
 
 
 @gluon.jit
-def _share(
-    part: gl.tuple, first_n: gl.tensor, k: gl.tensor, group_shift: gl.tensor, BITS: gl.constexpr, ROWS: gl.constexpr
-) -> gl.tuple:
+def _share(part: gl.tuple, first_n: gl.tensor, form: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
     """A weight's Operand and Groups from row `first_n` on. Past its end they repeat its last tile."""
     weight, groups, n = part[0], part[1], part[4]
-    stride, group_stride = tile_strides(k, group_shift, BITS)
+    stride, group_stride, group_shift = form
     last = (n - 1) >> 4
     tile = gl.minimum(first_n >> 4, last)
     rows = Operand(weight + tile * stride, stride, first_n, gl.minimum(last - tile + 1, ROWS // 16))
@@ -51,6 +49,8 @@ def gemm_packed(
     first_tile_1: abi.Int,
     first_tile_2: abi.Int,
     k: abi.Int8x,
+    tile_stride: abi.Int16x,
+    group_stride: abi.Int16x,
     group_shift: abi.Int,
     first_wave: abi.Int,
     bias_kind: abi.Int,
@@ -77,14 +77,14 @@ def gemm_packed(
     """
     release_next_kernel(T)
     PACKING: gl.constexpr = packing(WEIGHT, GROUP)
-    BITS: gl.constexpr = PACKING.primitive_bitwidth
+    form = tile_stride.to(gl.int64), group_stride.to(gl.int64), group_shift
     index, first_m = gl.program_id(0), gl.program_id(1) * BLOCK_M
     part = weight_0, groups_0, bias_0, out_0, n_0, index
     part = either(index >= first_tile_1, part, (weight_1, groups_1, bias_1, out_1, n_1, index - first_tile_1))
     part = either(index >= first_tile_2, part, (weight_2, groups_2, bias_2, out_2, n_2, index - first_tile_2))
     _, _, bias, out, n, own_index = part
     first_n = own_index * (BLOCK_N >> swiglu)
-    rows, groups = _share(part, first_n, k, group_shift, BITS, max(16, BLOCK_N // 2))
+    rows, groups = _share(part, first_n, form, max(16, BLOCK_N // 2))
     x_rows = Operand(x + first_m * x_stride, x_stride, first_m, m - first_m)
     tile = Tile(x_rows, rows, 0, k, static_weight, index < first_wave)
     epilogue = Epilogue(out, n.to(gl.int64), out_kind, accumulate, bias, bias_kind, (), groups, m, n)
@@ -93,15 +93,17 @@ def gemm_packed(
         norm = Norm(Operand(gain, 0, 0, 1), eps)
     if BLOCK_N > 16:
         part = either(swiglu != 0, part, (weight_1, groups_1, bias_1, out, n, own_index))
-        rows, groups = _share(part, first_n + (1 - swiglu) * (BLOCK_N // 2), k, group_shift, BITS, BLOCK_N // 2)
+        rows, groups = _share(part, first_n + (1 - swiglu) * (BLOCK_N // 2), form, BLOCK_N // 2)
         second = rows, Epilogue(out, n, out_kind, accumulate, part[2], bias_kind, (), groups, m, n)
     ys, row, column = direct_loop(
         tile, epilogue, norm, second, T, DTYPE, PACKING, False, BLOCK_M, BLOCK_N, 128, DEPTH, "packed"
     )
     y = ys[0]
     if BLOCK_N > 16:
+        row, column = row.broadcast_to(y.shape), column.broadcast_to(y.shape)
+        second_column = column + BLOCK_N // 2
         if swiglu != 0:
-            y = silu(y, T) * ys[1]
-        else:
-            store_result(epilogue, ys[1], row, column + BLOCK_N // 2)
+            y, second_column = silu(y, T) * ys[1], gl.full_like(column, 0) + n
+        # One store, because ptxas miscompiles two in a row (test_divergence.py).
+        y, row, column = gl.join(y, ys[1]), gl.join(row, row), gl.join(column, second_column)
     store_result(epilogue, y, row, column)

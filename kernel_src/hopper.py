@@ -36,6 +36,17 @@ def retire_warps(T: tl.constexpr) -> None:
     _instruction("setmaxnreg.dec.sync.aligned.u32 24; exit;", T.name == "sm_90")
 
 
+@gluon.constexpr_function
+def _exit_from(thread: int) -> str:
+    return f"{{ .reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; setp.ge.u32 p, t, {thread}; @p exit; }}"
+
+
+@gluon.jit
+def end_threads_from(FIRST: gl.constexpr, T: gl.constexpr) -> None:
+    """End the warps that would only repeat the others' work, and take their turns. No barrier may follow."""
+    _instruction(_exit_from(FIRST), T.backend == "cuda" and 32 * gl.num_warps() > FIRST)
+
+
 @triton.jit
 def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl.tensor, T: tl.constexpr) -> None:
     """Ask L2 for `size` bytes of each of `rows` rows. L2 is coherent, so this is safe before the wait."""
@@ -54,23 +65,28 @@ def prefetch_rows(first: tl.tensor, stride: tl.tensor, rows: tl.tensor, size: tl
 
 
 @gluon.constexpr_function
-def _streaming_load(run: int, masked: bool) -> tuple[str, str]:
-    results = [f"${i}" for i in range(run)]
-    # A warp asks for half of each cache line at a time; this has L2 fetch both halves at once.
-    load = f"ld.global.L1::no_allocate.L2::128B{f'.v{run}' * (run > 1)}.b32 {{{', '.join(results)}}}, [${run}];"
-    if not masked:
-        return load, ",".join(["=r"] * run + ["l"] * run)
-    zero = " ".join(f"mov.b32 {result}, 0;" for result in results)
-    text = f"{{ .reg .pred p; setp.ne.b32 p, ${2 * run}, 0; {zero} @p {load} }}"
-    return text, ",".join(["=&r"] * run + ["l"] * run + ["r"] * run)
+def _streaming_load(run: int, apart: int, masked: bool) -> tuple[str, str, int]:
+    count, text = run * (2 if apart else 1), ""
+    for first in range(0, count, run):
+        results = ", ".join(f"${i}" for i in range(first, first + run))
+        # A warp asks for half of each cache line at a time; this has L2 fetch both halves at once.
+        text += f"{'@p ' * masked}ld.global.L1::no_allocate.L2::128B{f'.v{run}' * (run > 1)}.b32 {{{results}}}, "
+        text += f"[${count}+{4 * apart * (first > 0)}];"
+    if masked:
+        zero = " ".join(f"mov.b32 ${i}, 0;" for i in range(count))
+        text = f"{{ .reg .pred p; setp.ne.b32 p, ${2 * count}, 0; {zero} {text} }}"
+    return text, ",".join(["=&r" if masked else "=r"] * count + ["l"] * count + ["r"] * count * masked), count
 
 
 @gluon.jit
-def load_streaming(words: gl.tensor, inside: gl.tensor, RUN: gl.constexpr) -> gl.tensor:
-    """Words that are read once, in aligned runs of RUN to a thread; zero outside the mask, if there is one."""
-    ASM: gl.constexpr = _streaming_load(RUN, inside is not None)
+def load_streaming(words: gl.tensor, inside: gl.tensor, RUN: gl.constexpr, APART: gl.constexpr) -> gl.tensor:
+    """Words that are read once, in aligned runs of RUN to a thread; zero outside the mask, if there is one.
+
+    APART, unless 0, promises that a thread has two runs, that many words apart, so that they share an address.
+    """
+    ASM: gl.constexpr = _streaming_load(RUN, APART, inside is not None)
     operands = [words] if inside is None else [words, inside.to(gl.int32)]
-    return gl.inline_asm_elementwise(ASM[0], ASM[1], operands, gl.uint32, False, RUN)
+    return gl.inline_asm_elementwise(ASM[0], ASM[1], operands, gl.uint32, False, ASM[2])
 
 
 @gluon.constexpr_function

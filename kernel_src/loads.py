@@ -16,10 +16,12 @@ def load_words(
     inside: gl.tensor,
     STREAM: gl.constexpr,
     T: gl.constexpr,
+    APART: gl.constexpr = 0,
 ) -> gl.tensor:
     """first[row + word + step], or zero outside the mask, if there is one. `step` is the same for all threads.
 
     STREAM is 0 for words that other blocks read too. For a weight's, it is how many a thread has in a run.
+    APART is as in `load_streaming`.
     """
     if T.name == "gfx90a" and STREAM > 0 and inside is None:
         # Triton drops the cache modifier of this target's buffer loads.
@@ -29,6 +31,6 @@ def load_words(
         # Its offsets have 32 bits (`Target.tile_reach`). ".cg" makes it non-temporal.
         return buffer_load(first + step, row.to(gl.int32) + word, inside, cache=".cg" if STREAM > 0 else None)
     elif STREAM > 0:
-        return load_streaming(first + row + word + step, inside, STREAM)
+        return load_streaming(first + row + word + step, inside, STREAM, APART)
     else:
         return gl.load(first + row + word + step, inside, None if inside is None else 0)

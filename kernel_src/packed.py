@@ -93,10 +93,9 @@ def _load_run(
     WARPS: gl.constexpr = gl.num_warps()
     LAYOUT: gl.constexpr = lane_layout(T, WARPS, RUN)
     warp = axis(WARPS, 0, LAYOUT)
-    word = 64 * (warp * BITS + START) + axis(4 * RUN, 2, LAYOUT)
+    word = 64 * (warp * BITS + START) + axis(16, 1, LAYOUT) * (4 * RUN) + axis(4 * RUN, 2, LAYOUT)
     inside = None if end is None else warp * 128 < end - k
-    row = axis(16, 1, LAYOUT) * (4 * RUN)
-    runs = load_words(first.to(gl.pointer_type(gl.uint32)), word, row, (k >> 7) * (64 * BITS), inside, RUN, T)
+    runs = load_words(first.to(gl.pointer_type(gl.uint32)), word, 0, (k >> 7) * (64 * BITS), inside, RUN, T, 32 * RUN)
     parts, words = unzip(runs, RUN), ()
     for i in gl.static_range(RUN):
         words += (gl.convert_layout(parts[i], lane_layout(T, WARPS, 1), assert_trivial=True),)
@@ -125,18 +124,29 @@ def load_groups(
     column = axis(gl.num_warps(), 0, LAYOUT) * 128
     inside = None if end is None else column < end - k
     shift = 7 if GROUP == 128 else groups.shift
-    first, row = groups.first.to(gl.pointer_type(gl.uint32)), axis(16, 1, LAYOUT)
+    first, word = groups.first.to(gl.pointer_type(gl.uint32)), (column >> shift) * 16 + axis(16, 1, LAYOUT)
     words = ()
     for start in gl.static_range(0, 128, GROUP):
-        words += (load_words(first, row, (column >> shift) * 16, ((k + start) >> shift) * 16, inside, 1, T),)
+        words += (load_words(first, word, 0, ((k + start) >> shift) * 16, inside, 1, T),)
     return words
 
 
 @gluon.jit
-def scale_and_zero(word: gl.tensor, OFFSET: gl.constexpr) -> gl.tuple:
+def _and_or(word: gl.tensor, MASK: gl.constexpr, into: gl.tensor, T: gl.constexpr) -> gl.tensor:
+    """(word & MASK) | into, in one instruction even where `into` is a constant."""
+    if T.backend == "cuda":
+        ASM: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
+        return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [word, gl.full_like(word, MASK), into], gl.uint32, True, 1)
+    else:
+        # The assembly is empty, and only hides the constant from LLVM.
+        return (word & MASK) | gl.inline_asm_elementwise("", "=v,0", [into], gl.uint32, True, 1)
+
+
+@gluon.jit
+def scale_and_zero(word: gl.tensor, OFFSET: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """A group's scale, and its zero point plus OFFSET."""
     # From 2**19 on, fp32 counts in sixteenths, as the zero point does.
-    zero = ((word & 0x1FFF) | 0x49000000).to(gl.float32, bitcast=True) + (OFFSET - 2.0**19)
+    zero = _and_or(word, 0x1FFF, gl.full_like(word, 0x49000000), T).to(gl.float32, bitcast=True) + (OFFSET - 2.0**19)
     return (word & 0xFFFFE000).to(gl.float32, bitcast=True), zero
 
 
@@ -148,70 +158,75 @@ def digits(bits: int, dtype: gl.dtype) -> int:
 
 @gluon.constexpr_function
 def _place(size: int, dtype: gl.dtype) -> int:
-    """Where in the mantissa a digit goes: high, to keep the offset small, and where some lie without a shift."""
-    return (dtype.fp_mantissa_width // size - 1) * size
+    """Where in the mantissa `size` bits go: high, to keep the offset small, and where some lie without a shift."""
+    highest = dtype.fp_mantissa_width - size
+    return highest if highest > 3 and highest < size else highest // size * size
 
 
 @gluon.constexpr_function
-def _exponent(bits: int, digit: int, dtype: gl.dtype) -> int:
+def _exponent(bits: int, digit: int, dtype: gl.dtype, together: int, turn: int) -> int:
     size = bits // digits(bits, dtype)
-    return dtype.fp_mantissa_width - _place(size, dtype) + digit * size
+    return dtype.fp_mantissa_width - _place(size * together, dtype) + (digit - turn) * size
 
 
 @gluon.constexpr_function
-def offset(bits: int, dtype: gl.dtype) -> int:
-    """What the sum of a value's numbers has more than the value."""
-    return sum(2 ** _exponent(bits, digit, dtype) for digit in range(digits(bits, dtype)))
+def offset(bits: int, dtype: gl.dtype, together: int = 1, turn: int = 0) -> int:
+    """What the sum of a value's numbers has more than the value, for the `turn`-th of pairs that shift `together`."""
+    return sum(2 ** _exponent(bits, digit, dtype, together, turn) for digit in range(digits(bits, dtype)))
 
 
 @gluon.constexpr_function
-def power_of_two(exponent: int, dtype: gl.dtype) -> int:
-    """A word of two 16-bit numbers."""
-    return ((exponent + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
+def power_of_two(number: int, dtype: gl.dtype) -> int:
+    """As a word of two 16-bit numbers."""
+    return ((number.bit_length() - 1 + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
+
+
+@gluon.constexpr_function
+def _mask(first: int, size: int) -> int:
+    return (((1 << size) - 1) << first) * 0x10001
 
 
 @gluon.jit
-def _insert(
-    into: gl.tensor, word: gl.tensor, FROM: gl.constexpr, TO: gl.constexpr, SIZE: gl.constexpr, T: gl.constexpr
-) -> gl.tensor:
-    """In both halves, move SIZE bits of `word` to a place where `into` has zeros."""
-    MASK: gl.constexpr = (((1 << SIZE) - 1) << TO) * 0x10001
-    if FROM > TO:
-        word >>= FROM - TO
+def _moved(words: gl.tuple, FROM: gl.constexpr, TO: gl.constexpr, SIZE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    """A word with SIZE bits of each half's string at TO, and anything round them."""
+    HERE: gl.constexpr = 16 - FROM % 16
+    word = words[FROM // 16]
+    if FROM % 16 > TO:
+        word >>= FROM % 16 - TO
     else:
-        word <<= TO - FROM
-    if T.backend == "cuda":
-        # (a & b) | c. Given two constants, ptxas would take an instruction for each.
-        ASM: gl.constexpr = "lop3.b32 $0, $1, $2, $3, 0xEA;"
-        mask = gl.full_like(word, MASK)
-        return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [word, mask, into], gl.uint32, True, 1)
-    else:
-        return (word & MASK) | into
-
-
-@gluon.jit
-def _pair(words: gl.tuple, PAIR: gl.constexpr, DIGIT: gl.constexpr, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    BITS: gl.constexpr = len(words)
-    SIZE: gl.constexpr = BITS // digits(BITS, DTYPE)
-    PLACE: gl.constexpr = _place(SIZE, DTYPE)
-    AT: gl.constexpr = PAIR * BITS + DIGIT * SIZE
-    HERE: gl.constexpr = min(SIZE, 16 - AT % 16)
-    pair = gl.full_like(words[0], power_of_two(_exponent(BITS, DIGIT, DTYPE), DTYPE))
-    if T.backend == "hip":
-        # LLVM joins the AND and the OR only if it does not know this to be a constant. The assembly is empty.
-        pair = gl.inline_asm_elementwise("", "=v,0", [pair], gl.uint32, True, 1)
-    pair = _insert(pair, words[AT // 16], AT % 16, PLACE, HERE, T)
+        word <<= TO - FROM % 16
     if HERE < SIZE:
-        pair = _insert(pair, words[AT // 16 + 1], 0, PLACE + HERE, SIZE - HERE, T)
-    return pair
+        rest = words[FROM // 16 + 1] << (TO + HERE)
+        word = rest ^ (rest ^ word) & _mask(TO, HERE)
+    return word
 
 
 @gluon.jit
 def unpack_run(
-    words: gl.tuple, RUN: gl.constexpr, DIGIT: gl.constexpr, DTYPE: gl.constexpr, T: gl.constexpr
+    words: gl.tuple,
+    RUN: gl.constexpr,
+    DIGIT: gl.constexpr,
+    DTYPE: gl.constexpr,
+    TOGETHER: gl.constexpr,
+    T: gl.constexpr,
 ) -> gl.tensor:
-    """A digit of 32 columns of a unit, in order, as (warps, 16, 16) words of two DTYPE numbers."""
+    """A digit of 32 columns of a unit, in order, as (warps, 16, 16) words of two DTYPE numbers.
+
+    One shift serves TOGETHER pairs, which then lie at different places in the mantissa, and so differ in offset.
+    """
+    BITS: gl.constexpr = len(words)
+    SIZE: gl.constexpr = BITS // digits(BITS, DTYPE)
+    PLACE: gl.constexpr = _place(SIZE * TOGETHER, DTYPE)
     pairs = ()
-    for i in gl.static_range(4):
-        pairs += (_pair(words, 4 * RUN + i, DIGIT, DTYPE, T),)
+    for first in gl.static_range(0, 4, TOGETHER):
+        word = _moved(words, (4 * RUN + first) * BITS + DIGIT * SIZE, PLACE, SIZE * TOGETHER, T)
+        for turn in gl.static_range(TOGETHER):
+            base = gl.full_like(word, power_of_two(1 << _exponent(BITS, DIGIT, DTYPE, TOGETHER, turn), DTYPE))
+            pairs += (_and_or(word, _mask(PLACE + turn * SIZE, SIZE), base, T),)
+    return interleave(pairs)
+
+
+@gluon.jit
+def interleave(pairs: gl.tuple) -> gl.tensor:
+    """A lane's four pairs of a run, each (warps, 16, 4), as the run."""
     return gl.join(gl.join(pairs[0], pairs[2]), gl.join(pairs[1], pairs[3])).reshape(gl.num_warps(), 16, 16)

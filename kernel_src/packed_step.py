@@ -7,8 +7,20 @@ That takes a few fp32 instructions a group in place of two 16-bit ones a pair, w
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .mma import multiply_add, stack_rows
-from .packed import Groups, digits, load_groups, load_unit, offset, power_of_two, scale_and_zero, unpack_run, unzip
+from .mma import axis, multiply_add, stack_rows
+from .packed import (
+    Groups,
+    digits,
+    interleave,
+    lane_layout,
+    load_groups,
+    load_unit,
+    offset,
+    power_of_two,
+    scale_and_zero,
+    unpack_run,
+    unzip,
+)
 
 
 @gluon.jit
@@ -57,6 +69,21 @@ def _stack(tiles: gl.tuple) -> gl.tensor:
 
 
 @gluon.jit
+def _sum_factors(BITS: gl.constexpr, DTYPE: gl.constexpr, TOGETHER: gl.constexpr, T: gl.constexpr) -> gl.tensor:
+    """A run of ones, whose product with x is its sum. Where offsets differ, the lower 8 rows hold those instead."""
+    LAYOUT: gl.constexpr = lane_layout(T, gl.num_warps(), 1)
+    ones = gl.full([gl.num_warps(), 16, 4], power_of_two(1, DTYPE), gl.uint32, LAYOUT)
+    pairs = ()
+    for i in gl.static_range(4):
+        if TOGETHER > 1:
+            offsets = gl.full_like(ones, power_of_two(offset(BITS, DTYPE, TOGETHER, i % TOGETHER), DTYPE))
+            pairs += (gl.where(axis(16, 1, LAYOUT) < 8, ones, offsets),)
+        else:
+            pairs += (ones,)
+    return interleave(pairs)
+
+
+@gluon.jit
 def packed_multiply_add(
     tiles: gl.tuple, x: gl.tensor, acc: gl.tensor, DTYPE: gl.constexpr, PACKING: gl.constexpr, T: gl.constexpr
 ) -> gl.tensor:
@@ -70,20 +97,26 @@ def packed_multiply_add(
     xs = ()
     for run in gl.static_range(4):
         xs += (_as_operand(runs[run], 1, ACC, T),)
-    LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC, xs[0].type.layout.k_width)
-    ones = gl.full([WARPS, 16, 16], power_of_two(0, DTYPE), gl.uint32, LEFT)
+    TOGETHER: gl.constexpr = 2 if BITS <= 3 and T.backend == "cuda" else 1
+    factors = _as_operand(_sum_factors(BITS, DTYPE, TOGETHER, T), 0, ACC, T)
     for group in gl.static_range(4 // RUNS):
         sums = gl.zeros([WARPS, 16, ROWS], gl.float32, ACC)
         for run in gl.static_range(group * RUNS, (group + 1) * RUNS):
-            sums = multiply_add(ones, xs[run], sums, DTYPE, DTYPE, T)
+            sums = multiply_add(factors, xs[run], sums, DTYPE, DTYPE, T)
+        if TOGETHER > 1:
+            top, bottom = gl.split(sums.reshape(WARPS, 2, 8, ROWS).permute(0, 2, 3, 1))
+            sums = gl.convert_layout(stack_rows(top, top), ACC, assert_trivial=True)
+            offsets = gl.convert_layout(stack_rows(bottom, bottom), ACC, assert_trivial=True)
         terms = ()
         for i in gl.static_range(len(tiles)):
             products = gl.zeros_like(sums)
             for run in gl.static_range(group * RUNS, (group + 1) * RUNS):
                 for digit in gl.static_range(digits(BITS, DTYPE)):
-                    w = _as_operand(unpack_run(tiles[i][0], run, digit, DTYPE, T), 0, ACC, T)
+                    w = _as_operand(unpack_run(tiles[i][0], run, digit, DTYPE, TOGETHER, T), 0, ACC, T)
                     products = multiply_add(w, xs[run], products, DTYPE, DTYPE, T)
-            scale, zero = scale_and_zero(tiles[i][1][group], offset(BITS, DTYPE))
+            if TOGETHER > 1:
+                products -= offsets
+            scale, zero = scale_and_zero(tiles[i][1][group], offset(BITS, DTYPE) * (TOGETHER == 1), T)
             terms += (scale * (products - zero * sums),)
         acc += gl.convert_layout(_stack(terms), ACC, assert_trivial=True)
     return acc

@@ -127,6 +127,8 @@ def _launch(gpu: devices.Gpu, variant: Variant, c: Call, accumulate: bool) -> Pl
         c.dtype(),
         halves=[0 if t is None else t.nbytes // 2 for t in tensors],
         block_rows=variant.params["block_n"] >> c.swiglu,
+        tile_stride=4 * c.data_0[0].numel(),
+        group_stride=4 * c.scales_0[0].numel(),
         group_shift=c.group_size.bit_length() - 1,
         out_kind=gpu.manifest.kinds[c.dtype()],
         accumulate=accumulate,

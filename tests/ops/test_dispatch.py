@@ -118,3 +118,52 @@ def test_gradients_are_not_dropped(gpu, may_fall_back, how):
 def test_vmap():
     x, gain = randn(3, 2, 64, device="cpu"), randn(64, device="cpu")
     assert torch.equal(torch.vmap(lambda t: sk.linear(t, gain[None]))(x), sk.linear(x, gain[None]))
+
+
+@pytest.mark.slow
+def test_inductors_code_skips_the_dispatcher(gpu):
+    x, residual, gain, weight, _, _ = inputs((2, 3), gpu)
+
+    def function(residual):
+        return sk.linear(sk.rms_norm(sk.rms_norm(x, gain, 1e-5), gain, 1e-5, residual=residual), weight)
+
+    torch.compiler.reset()
+    compiled, copies = torch.compile(function, fullgraph=True), [residual.clone() for _ in range(2)]
+    with torch._inductor.config.patch(force_disable_caches=True):
+        compiled(copies[0])
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        result = compiled(residual)
+        ops.silu_mul.pure(x, None, None)
+    assert {event.name.split("::")[1] for event in profile.events() if "skinny" in event.name} == {"silu_mul"}
+    assert torch.equal(result, function(copies[1])) and torch.equal(residual, copies[1])
+
+
+def test_a_mistake_is_named_under_compile():
+    x = randn(2, 64, device="cpu")
+    with pytest.raises(RuntimeError, match=r"weight has shape \(2, 32\)"):
+        torch.compile(lambda: sk.linear(x, x[:, :32]), fullgraph=True, backend="aot_eager")()
+
+
+def test_the_shortcut_to_torchs_gemm_changes_nothing(gpu, may_fall_back, monkeypatch):
+    x, weight, bias = (randn(*shape, device=gpu) for shape in ((5, 14, 64), (32, 64), (32,)))
+    first, biased = sk.linear(x, weight), sk.linear(x, weight, bias)
+    with monkeypatch.context() as patch, sk.record_paths() as routes:
+        patch.setattr(sk.ops.gemm, "_op", None)
+        assert torch.equal(sk.linear(x, weight), first) and torch.equal(sk.linear(x, weight, bias), biased)
+    assert paths(routes) == {"vendor"} and routes.total() == 2
+    with sk.record_paths() as routes:
+        assert sk.linear(x, torch.nn.Parameter(weight)).requires_grad
+    assert paths(routes) == {"fallback"}
+    with torch.autocast(gpu.type, torch.float16):
+        assert sk.linear(x, weight).dtype == x.dtype
+    assert sk.linear(x, weight, out_dtype=torch.float32).dtype == torch.float32
+    assert torch.equal(torch.vmap(lambda t: sk.linear(t, weight))(x[None])[0], first)
+    for args, options, message in (
+        ((x.view(35, 128), weight), {}, "weight has shape"),
+        ((x, weight.half()), {}, "weight is torch.float16"),
+        ((x, weight, bias[:1]), {}, "bias has shape"),
+        ((x, weight), {"split_k": 0}, "split_k is 0"),
+        ((x, weight), {"weight_scale": torch.ones(1, device=gpu)}, "for FP8 only"),
+    ):
+        with pytest.raises((ValueError, TypeError), match=message):
+            sk.linear(*args, **options)

@@ -4,10 +4,14 @@ Whatever an op would compute differently (autocast, mixed dtypes, DTensors or qu
 module's own forward.
 """
 
-import torch
+from typing import Any
+
 from torch import Tensor, nn
+from torch._C import _is_any_autocast_enabled
+from torch.compiler import is_compiling
 
 from .ops.activation import silu_mul, silu_mul_apart
+from .ops.dispatch import PLAIN
 from .ops.linear import Weight, linear
 from .ops.norm import rms_norm
 from .ops.quantized_weight import QuantizedWeight
@@ -25,7 +29,7 @@ def stamp(weight: Weight) -> tuple[int, ...] | None:
 
 
 def is_static(module: nn.Module, weight: Weight) -> bool:
-    if torch.compiler.is_compiling():
+    if is_compiling():
         return False  # the graph might write it
     resident = module.__dict__.get(RESIDENT)
     return resident is not None and resident == stamp(weight)
@@ -33,8 +37,7 @@ def is_static(module: nn.Module, weight: Weight) -> bool:
 
 def _is_ordinary(weight: Tensor, x: Tensor) -> bool:
     # During a tensor-parallel call, the weight is the rank's shard, as a plain tensor.
-    plain = type(weight) is nn.Parameter or type(weight) is Tensor
-    return plain and weight.dtype == x.dtype and not torch._C._is_any_autocast_enabled()
+    return type(weight) in PLAIN and weight.dtype is x.dtype and not _is_any_autocast_enabled()
 
 
 def _is_bare_silu(activation: nn.Module) -> bool:
@@ -82,10 +85,12 @@ class Linear(nn.Module):
     bias: Tensor | None
 
     def forward(self, input: Tensor) -> Tensor:
-        weight = self.weight
+        own: Any = self._parameters  # a module's `__getattr__` costs as much as all that we add to torch's GEMM
+        weight = own["weight"] if "weight" in own else self.weight
         if not _is_ordinary(weight, input) or input.element_size() == 1:
             return type(self).forward(self, input)
-        return linear(input, weight, self.bias, static_weight=is_static(self, weight))
+        bias = own["bias"] if "bias" in own else self.bias
+        return linear(input, weight, bias, static_weight=is_static(self, weight))
 
 
 class SwiGLUMLP(nn.Module):

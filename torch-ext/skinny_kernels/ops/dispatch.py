@@ -7,17 +7,24 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._C import _are_functorch_transforms_active, _get_tracing_state, _len_torch_dispatch_stack
+from torch._guards import TracingContext
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
 from .._ops import add_op_namespace_prefix, ops
 from ..runtime.paths import Route, take
+from . import inductor
 
 _LIBRARY = torch.library.Library(add_op_namespace_prefix("").removesuffix("::"), "FRAGMENT")
-_PLAIN = (Tensor, torch.nn.Parameter)
+PLAIN = (Tensor, torch.nn.Parameter)
 
 
-def _needs_gradient(tensors: Sequence[Any]) -> bool:
+def _is_compiling() -> bool:
+    """At any stage. In torch 2.11, `torch.compiler.is_compiling` is true only in the code that Dynamo traces."""
+    return TracingContext.try_get() is not None
+
+
+def needs_gradient(tensors: Sequence[Any]) -> bool:
     if forward_ad._current_level >= 0:
         return True
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
@@ -28,7 +35,7 @@ def _can_run_directly(tensors: Sequence[Any]) -> bool:
     if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _get_tracing_state():
         return False
     for t in tensors:
-        if t is not None and (type(t) not in _PLAIN or (t.requires_grad and torch.is_grad_enabled())):
+        if t is not None and (type(t) not in PLAIN or (t.requires_grad and torch.is_grad_enabled())):
             return False
     return forward_ad._current_level < 0
 
@@ -44,17 +51,17 @@ def register(
     """Define an op whose tensor arguments come first, and return the fastest correct way to call it.
 
     All four functions take the op's arguments. `run` does the work on real tensors, and checks them itself.
-    An op with optional in-place arguments also gets the overload `pure`, without them: Inductor fails on
-    a mutating op that is given nothing to mutate.
+    An op with optional in-place arguments, which must be adjacent, also gets the overload `pure`, without them:
+    Inductor fails on a mutating op that is given nothing to mutate.
     """
     name, listed, result = re.split(r"\((.*)\) -> ", schema)
     parameters = listed.split(", ")
     count = listed.count("Tensor")
     optional = [i for i, parameter in enumerate(parameters) if "!)?" in parameter]
-    others = [i for i in range(len(parameters)) if i not in optional]
+    start, stop = (optional[0], optional[-1] + 1) if optional else (0, 0)
 
     def differentiable(*args: Any) -> Any:
-        if not is_dynamo_compiling():
+        if not _is_compiling():
             take(Route(name, "fallback", "gradients are needed"), args[0].device)
         return reference(*args)
 
@@ -64,7 +71,7 @@ def register(
         _LIBRARY.define(f"{full_name}({signature}) -> {result}", tags=(torch.Tag.pt2_compliant_tag,))
         op = getattr(getattr(ops, name), overload)
 
-        def completed(given: tuple[Any, ...]) -> Sequence[Any]:
+        def completed(given: Sequence[Any]) -> Sequence[Any]:
             if len(given) == len(parameters):
                 return given
             args: list[Any] = [None] * len(parameters)
@@ -74,13 +81,15 @@ def register(
 
         def checked_fake(*given: Any) -> Any:
             check(*completed(given))
+            if _is_compiling():
+                inductor.call_directly(op, completed)
             return fake(*completed(given))
 
         def autograd_kernel(*given: Any) -> Any:
             args = completed(given)
             if _can_run_directly(args[:count]):
                 return run(*args)
-            if _needs_gradient(args[:count]):
+            if needs_gradient(args[:count]):
                 check(*args)
                 return differentiable(*args)
             with torch._C._AutoDispatchBelowAutograd():
@@ -89,19 +98,22 @@ def register(
         _LIBRARY.impl(full_name, lambda *given: run(*completed(given)), "CompositeExplicitAutograd")
         _LIBRARY.impl(full_name, autograd_kernel, "Autograd")
         torch.library.register_fake(add_op_namespace_prefix(full_name), checked_fake, lib=_LIBRARY)
+        inductor.prepare(op, run)
         return op
 
     default = define("default", range(len(parameters)))
-    pure = define("pure", others) if optional else None
+    pure = define("pure", [*range(start), *range(stop, len(parameters))]) if optional else None
 
     def call(*args: Any) -> Any:
-        if not is_dynamo_compiling() and _can_run_directly(args[:count]):
-            return run(*args)  # the dispatcher would cost as much as the launch
-        check(*args)
-        if _needs_gradient(args[:count]):
-            return differentiable(*args)
-        if pure is not None and all(args[i] is None for i in optional):
-            return pure(*[args[i] for i in others])
+        # Dynamo guards, at every call, all that it traced. So it gets the bare op, which checks and differentiates too.
+        if not is_dynamo_compiling():
+            if _can_run_directly(args[:count]):
+                return run(*args)  # the dispatcher would cost as much as the launch
+            check(*args)
+            if needs_gradient(args[:count]):
+                return differentiable(*args)
+        if pure is not None and not [arg for arg in args[start:stop] if arg is not None]:
+            return pure(*args[:start], *args[stop:])
         return default(*args)
 
     return call

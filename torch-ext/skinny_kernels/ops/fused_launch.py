@@ -51,13 +51,14 @@ class FusedLaunch:
             **values,
         )
         self.new_outputs = [layout.allocator((*x.shape[:-1], n), dtype, x.device) for n in widths]
-        self.halves = halves
+        self.no_outputs = (0,) * (3 - len(widths))
+        self.halves = list(zip((2, 5, 8), halves, strict=False))
 
     def __call__(self, args: Sequence[Any], output: Tensor | None = None) -> list[Tensor]:
         """An op's first 11 arguments are the kernel's pointers: x, the norm's weight, and three triples."""
         outputs = [new() for new in self.new_outputs] if output is None else [output]
-        pointers = [0 if t is None else t.data_ptr() for t in (*args[:11], *outputs, None, None)]
-        for first, offset in zip((2, 5, 8), self.halves, strict=False):
+        pointers = [0 if t is None else t.data_ptr() for t in (*args[:11], *outputs)]
+        for first, offset in self.halves:
             pointers[first + 1] = pointers[first] + offset
-        self.launch(*pointers[:14])
+        self.launch(*pointers, *self.no_outputs)
         return outputs

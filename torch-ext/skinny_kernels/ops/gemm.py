@@ -1,9 +1,13 @@
 """The skinny GEMM of one weight, as ops that return its result or add it to a tensor."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled, is_grad_enabled
+from torch.compiler import is_dynamo_compiling
+from torch.nn.functional import linear as torch_linear
 
 from ..runtime.paths import recorders, take
 from ..runtime.plans import plans, remember, signature
@@ -18,7 +22,7 @@ from .checks import (
     check_tensor,
     check_writable,
 )
-from .dispatch import register
+from .dispatch import PLAIN, needs_gradient, register
 from .linear_plan import MOST_ROWS, plan_linear
 
 
@@ -151,6 +155,9 @@ def _run(
             check_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
         dtype = _result_dtype(x, bias, out_dtype)
         plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output))
+        if plan.route.path == "vendor" and weight_scale is None:
+            shortcuts = plans.get(x.numel()) or remember(x.numel(), {})
+            shortcuts[_shortcut_key(x, weight, bias, out_dtype, static_weight)] = plan.route
     route, launch, new_output, sum_splits, new_workspace, vendor, copies = plan
     if copies:
         tensors: Any = x, weight, bias, x_scale, weight_scale, output
@@ -179,7 +186,7 @@ def _run(
     return out
 
 
-gemm = register(
+_op = register(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? x_scale, Tensor? weight_scale,"
     " ScalarType? out_dtype, bool static_weight, int? split_k) -> Tensor",
     check=check_gemm,
@@ -187,6 +194,42 @@ gemm = register(
     reference=_reference,
     fake=_fake,
 )
+
+
+def _shortcut_key(x: Tensor, weight: Tensor, bias: Any, out_dtype: Any, static_weight: bool) -> Hashable:
+    """With x's size, what sends a dense, aligned x to torch's GEMM. That refuses any weight that does not match."""
+    return x.dtype, weight.shape, weight.get_device(), bias is not None and signature(bias), out_dtype, static_weight
+
+
+def gemm(
+    x: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    x_scale: Tensor | None,
+    weight_scale: Tensor | None,
+    out_dtype: torch.dtype | None,
+    static_weight: bool,
+    split_k: int | None,
+) -> Tensor:
+    """The op. A call that a plan has sent to torch's 16-bit GEMM takes a shorter way there the next time."""
+    if not is_dynamo_compiling() and type(x) is Tensor and (shortcuts := plans.get(x.numel())):
+        try:
+            if (
+                weight_scale is x_scale is split_k is None
+                and type(weight) in PLAIN
+                and (bias is None or type(bias) in PLAIN)
+                and (route := shortcuts.get(_shortcut_key(x, weight, bias, out_dtype, static_weight)))
+                and x.is_contiguous()
+                and not (x.data_ptr() & 15 or _is_any_autocast_enabled())
+                and not (is_grad_enabled() and needs_gradient((x, weight, bias)))
+            ):
+                y = torch_linear(x, weight, bias)
+                if recorders:
+                    take(route, x.device)
+                return y
+        except RuntimeError:
+            pass  # a mistake, which the op names; or a tensor inside `vmap`, which has no address
+    return _op(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
 
 
 def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
@@ -254,7 +297,7 @@ def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | No
         _check_residual(x, weight, residual, bias, *args)
         remember(key, None)
     if residual.numel() > MOST_ROWS * len(weight):
-        residual.add_(_run(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k))
+        residual.add_(gemm(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k))
         return
     if x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
         x = x.clone()  # one block may write the residual while another still reads x

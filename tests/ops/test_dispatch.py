@@ -115,6 +115,15 @@ def test_gradients_are_not_dropped(gpu, may_fall_back, how):
     assert paths(routes) == {"kernel"}
 
 
+def test_forward_gradients_are_not_dropped_under_compile():
+    tensors = tuple(torch.randn(s) for s in ((2, 8), (2, 8), (8,), (6, 8)))
+
+    def derivative():
+        return torch.func.jvp(block, tensors, tensors[1::-1] + tensors[2:])[1]
+
+    torch.testing.assert_close(torch.compile(derivative, fullgraph=True, backend="aot_eager")(), derivative())
+
+
 def test_vmap():
     x, gain = randn(3, 2, 64, device="cpu"), randn(64, device="cpu")
     assert torch.equal(torch.vmap(lambda t: sk.linear(t, gain[None]))(x), sk.linear(x, gain[None]))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 import skinny_kernels as sk
@@ -113,6 +113,7 @@ def test_rows_do_not_affect_each_other(gpu):
     st.booleans(),
     st.sampled_from([None, 3]),
 )
+@example((1, 1), 40, 72, torch.bfloat16, "dense", False, None)
 def test_residual(device, guarded, rows, n, k, dtype, layout, biased, split_k):
     x, weight = randn(*rows, k, dtype=dtype, device=device), randn(n, k, dtype=dtype, device=device) / 16
     bias = randn(n, dtype=dtype, device=device) if biased else None

@@ -86,10 +86,9 @@ class Linear(nn.Module):
 
     def forward(self, input: Tensor) -> Tensor:
         own: Any = self._parameters  # a module's `__getattr__` costs as much as all that we add to torch's GEMM
-        weight = own["weight"] if "weight" in own else self.weight
+        weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
         if not _is_ordinary(weight, input) or input.element_size() == 1:
             return type(self).forward(self, input)
-        bias = own["bias"] if "bias" in own else self.bias
         return linear(input, weight, bias, static_weight=is_static(self, weight))
 
 

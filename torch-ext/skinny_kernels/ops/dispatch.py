@@ -112,6 +112,9 @@ def register(
             check(*args)
             if needs_gradient(args[:count]):
                 return differentiable(*args)
+        elif forward_ad._current_level >= 0:  # a level that Dynamo entered does not show in the autograd kernel
+            check(*args)
+            return reference(*args)
         if pure is not None and not [arg for arg in args[start:stop] if arg is not None]:
             return pure(*args[:start], *args[stop:])
         return default(*args)

@@ -9,7 +9,7 @@ from torch._C import _is_any_autocast_enabled, is_grad_enabled
 from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
-from ..runtime.paths import recorders, take
+from ..runtime.paths import Route, recorders, take
 from ..runtime.plans import plans, remember, signature
 from . import layout
 from .checks import (
@@ -110,9 +110,11 @@ def _reference(
 ) -> Tensor:
     dtype = _result_dtype(x, bias, out_dtype)
     if x.dtype == weight.dtype == dtype and x_scale is None and (bias is None or bias.dtype == dtype):
-        return torch.nn.functional.linear(x, weight, bias).to(dtype).contiguous()
+        if bias is not None and bias.dim() > 2:  # a residual, which torch takes only as a matrix
+            return torch_linear(x.flatten(0, -2), weight, bias.flatten(0, -2)).to(dtype).view(bias.shape)
+        return torch_linear(x, weight, bias).to(dtype).contiguous()
     wide = torch.float64 if torch.float64 in (x.dtype, dtype) else torch.float32
-    y = torch.nn.functional.linear(real_values(x, x_scale, wide, 1), real_values(weight, weight_scale, wide, 128))
+    y = torch_linear(real_values(x, x_scale, wide, 1), real_values(weight, weight_scale, wide, 128))
     return (y if bias is None else y + bias).to(dtype).contiguous()
 
 
@@ -155,8 +157,8 @@ def _run(
             check_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
         dtype = _result_dtype(x, bias, out_dtype)
         plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output))
-        if plan.route.path == "vendor" and weight_scale is None:
-            shortcuts = plans.get(x.numel()) or remember(x.numel(), {})
+        if plan.route.path == "vendor" and weight_scale is None:  # see `gemm`
+            shortcuts: dict[Hashable, Route] = plans.get(x.numel()) or remember(x.numel(), {})
             shortcuts[_shortcut_key(x, weight, bias, out_dtype, static_weight)] = plan.route
     route, launch, new_output, sum_splits, new_workspace, vendor, copies = plan
     if copies:
@@ -203,10 +205,10 @@ def _shortcut_key(x: Tensor, weight: Tensor, bias: Any, out_dtype: Any, static_w
 
 def gemm(
     x: Tensor,
-    weight: Tensor,
-    bias: Tensor | None,
+    weight: Any,
+    bias: Any,
     x_scale: Tensor | None,
-    weight_scale: Tensor | None,
+    weight_scale: Any,
     out_dtype: torch.dtype | None,
     static_weight: bool,
     split_k: int | None,

@@ -1,5 +1,6 @@
 """Inputs in awkward layouts, and bounds on error against fp64."""
 
+import contextlib
 import math
 
 import torch
@@ -8,9 +9,11 @@ from hypothesis import strategies as st
 import skinny_kernels as sk
 
 halves = st.sampled_from([torch.bfloat16, torch.float16])
-layouts = st.sampled_from(["dense", "padded", "shifted", "every other", "permuted"])
+layouts = st.sampled_from(["dense", "offset", "padded", "shifted", "every other", "permuted"])
 leading = st.sampled_from([(), (1,), (3,), (1, 1), (2, 3), (2, 1, 5)])
 LIMITS = {torch.float8_e4m3fn: 448.0, torch.float8_e4m3fnuz: 224.0}
+GUARD_BYTES = {"cuda": 256, "cpu": 0}  # the simulator faults at the first byte beyond a storage
+_watchers = []
 
 
 def randn(*shape, dtype=torch.bfloat16, device, outliers=False):
@@ -24,18 +27,39 @@ def laid_out(tensor, layout):
     """The same values in another layout, with NaN (0xFF) all around them."""
     *rows, width = tensor.shape
 
-    def poisoned(*shape):
-        size = math.prod(shape) * tensor.element_size()
-        return torch.full((size,), 0xFF, dtype=torch.uint8, device=tensor.device).view(tensor.dtype).view(shape)
+    margin, buffers = GUARD_BYTES[tensor.device.type], []
+
+    def poisoned(*shape, offset=0):
+        start, size = margin + offset * tensor.element_size(), math.prod(shape) * tensor.element_size()
+        buffers.append(torch.full((start + size + margin,), 0xFF, dtype=torch.uint8, device=tensor.device))
+        return buffers[0][start : start + size].view(tensor.dtype).view(shape)
 
     view = {
         "dense": lambda: poisoned(*rows, width),
+        "offset": lambda: poisoned(*rows, width, offset=1),
         "padded": lambda: poisoned(*rows, width + 48)[..., 16 : 16 + width],
         "shifted": lambda: poisoned(*rows, width + 3)[..., 1 : 1 + width],
         "every other": lambda: poisoned(*rows, 2 * width)[..., ::2],
         "permuted": lambda: poisoned(*rows[::-1], width).permute(*range(len(rows))[::-1], len(rows)),
     }[layout]()
+    for made in _watchers:
+        made.append((buffers[0], view))
     return view.copy_(tensor)
+
+
+@contextlib.contextmanager
+def watching_surroundings():
+    """The bytes around each tensor that is `laid_out` in the block must be the same at its end."""
+    _watchers.append(made := [])
+    try:
+        yield
+    finally:
+        _watchers.pop()
+    for buffer, view in made:
+        size = view.element_size()
+        strides = [stride * size for stride in view.stride()]
+        buffer.as_strided((*view.shape, size), (*strides, 1), view.storage_offset() * size).fill_(0xFF)
+    assert not made or (torch.cat([buffer for buffer, _ in made]) == 0xFF).all(), "a guard byte was written"
 
 
 def assert_rounded(result, exact, noise=0.0):

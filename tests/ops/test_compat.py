@@ -2,10 +2,13 @@
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 import skinny_kernels as sk
 
-from ..support import assert_quantized, assert_rounded, gemm_noise, laid_out, randn
+from ..support import assert_quantized, assert_rounded, gemm_noise, laid_out, layouts, randn
+from .test_linear import depths, outputs, splits
 from .test_rowwise import exact_norm, exact_silu_mul
 
 
@@ -31,17 +34,15 @@ def test_swiglu(device, fp8):
     assert not buffer.any()
 
 
-@pytest.mark.parametrize("split_k", [None, 3])
-@pytest.mark.parametrize("layout", [None, "dense", "padded", "shifted", "every other"])
-@pytest.mark.parametrize("m", [1, 8, 32, 70])
-def test_skinny_gemm_adds_to_its_output(device, fp8, m, layout, split_k):
-    a, weight = randn(m, 1024, dtype="fp8", device=device), randn(48, 1024, dtype="fp8", device=device)
-    output = layout and laid_out(30 * randn(m, 48, dtype=torch.float16, device=device), layout)
+@given(st.sampled_from([1, 8, 32, 70]), outputs, depths, st.none() | layouts, splits)
+def test_skinny_gemm_adds_to_its_output(device, fp8, guarded, m, n, k, layout, split_k):
+    a, weight = randn(m, k, dtype="fp8", device=device), randn(n, k, dtype="fp8", device=device)
+    output = layout and laid_out(30 * randn(m, n, dtype=torch.float16, device=device), layout)
     product = 0.5 * a.double() @ weight.double().t()
     exact = product if output is None else product + output
     result = sk.skinny_gemm(a, weight.t(), torch.tensor([0.5], device=device), output, split_k=split_k, b_lanes=3)
     assert result.dtype == torch.float16 and (output is None or result is output)
-    assert_rounded(result, exact, gemm_noise(a, product))
+    assert_rounded(result, exact, gemm_noise(a, (a.double().square() @ weight.double().square().t()).sqrt() / 2))
 
 
 def test_no_rows(device, fp8):

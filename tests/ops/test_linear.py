@@ -9,8 +9,8 @@ from skinny_kernels.runtime.plans import force
 from ..support import assert_rounded, gemm_noise, halves, laid_out, layouts, leading, paths, randn
 
 row_counts = leading | st.sampled_from([(8,), (9,), (16,), (17,), (32,), (33,), (64,)])
-outputs = st.sampled_from([1, 7, 16, 40, 72, 136, 259])
-depths = st.sampled_from([16, 48, 128, 576, 1040, 2048, 4496])
+outputs = st.sampled_from([1, 7, 16, 40, 72, 136, 259]) | st.integers(1, 300)
+depths = st.sampled_from([16, 48, 128, 576, 1040, 2048, 4496]) | st.integers(1, 128).map(lambda n: 16 * n)
 splits = st.sampled_from([None, 1, 2, 3, 8])
 weight_layouts = st.sampled_from(["dense", "padded"])
 

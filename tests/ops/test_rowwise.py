@@ -6,10 +6,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import skinny_kernels as sk
+from skinny_kernels._ops import ops
 
 from ..support import LIMITS, assert_quantized, assert_rounded, bits, halves, laid_out, layouts, leading, randn
 
 widths = st.sampled_from([1, 7, 64, 128, 576, 769, 1024, 2048, 2880, 4096, 5120, 8200, 16384, 18944])
+widths |= st.integers(1, 6000)
 scale_kinds = st.sampled_from(["computed", "per tensor", "per row"])
 
 
@@ -71,6 +73,21 @@ def test_quantize_gives_torchs_bits(device, fp8, guarded, rows, width, dtype, la
     q, scale = sk.quantize_fp8(x, scale=given_scale)
     assert_quantized(q, scale, x.double(), given_scale)
     assert torch.equal(bits(q), bits((x.float() / scale).clamp(-LIMITS[q.dtype], LIMITS[q.dtype]).to(q.dtype)))
+
+
+@given(leading, widths, halves, layouts, layouts, st.sampled_from(["rms_norm", "silu_mul", "quantize_fp8"]))
+def test_computed_scales_stay_in_their_tensor(device, fp8, guarded, rows, width, dtype, layout, scale_layout, op):
+    x, weight = (
+        laid_out(randn(*rows, width, dtype=dtype, device=device), layout),
+        randn(width, dtype=dtype, device=device),
+    )
+    scale = laid_out(torch.zeros(*rows, 1, device=device), scale_layout)
+    rest, exact = {
+        "rms_norm": ((None, weight, 1e-5, 0.0, False), exact_norm(x, weight)),
+        "silu_mul": ((x,), exact_silu_mul(torch.cat((x, x), -1))),
+        "quantize_fp8": ((), x.double()),
+    }[op]
+    assert_quantized(getattr(ops, op).default(x, None, scale, *rest), scale, exact)
 
 
 @pytest.mark.parametrize("shape", [(7, 769), (2, 2880), (2, 5120), (2, 65537), (2, 65536), (37, 128)], ids=str)

@@ -19,6 +19,7 @@ MODELS: dict[str, tuple[str, tuple[int, ...], dict[str, Any]]] = {
     "8B": ("llama", (4096, 14336, 32, 32, 128256), {}),
     "1B": ("llama", (2048, 8192, 16, 32, 128256), {"tie_word_embeddings": True}),
     "0.6B": ("qwen3", (1024, 3072, 28, 16, 151936), {"head_dim": 128, "tie_word_embeddings": True}),
+    "small": ("llama", (1536, 8960, 4, 24, 32000), {}),  # for the suite `interfaces`
 }
 NEW, EAGER_STEPS = 128, 16
 _JOB_BYTES = 22e9  # of GPU memory for one case
@@ -57,7 +58,7 @@ def _milliseconds(call: Callable[[], object], turns: int = 1) -> float:
     return statistics.median(times)
 
 
-class _Subject:
+class Subject:
     def __init__(self, case: Case) -> None:
         from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -92,7 +93,7 @@ class _Subject:
 def _work(case: Case, ceiling: float, all_warm: Any, turn: Any) -> Row:
     """Cases compile side by side, each in its own process, and are then timed one at a time."""
     try:
-        kernel, subject = exported_kernel(), _Subject(case)
+        kernel, subject = exported_kernel(), Subject(case)
         subject.generate(cache_implementation="static")
     finally:
         all_warm.wait()
@@ -101,7 +102,7 @@ def _work(case: Case, ceiling: float, all_warm: Any, turn: Any) -> Row:
 
 
 @torch.no_grad()
-def _measure(kernel: Any, case: Case, subject: _Subject, ceiling: float) -> Row:
+def _measure(kernel: Any, case: Case, subject: Subject, ceiling: float) -> Row:
     model, held = subject.model, sum(p.nbytes for p in subject.model.parameters())
     force = importlib.import_module(f"{kernel.__name__}.runtime.plans").force
     read = sum(m.weight.nbytes for m in model.modules() if isinstance(m, torch.nn.Linear))
@@ -127,11 +128,11 @@ def _measure(kernel: Any, case: Case, subject: _Subject, ceiling: float) -> Row:
             with force(pdl=False):
                 row["no PDL"] = subject.per_token()
         for weights, _ in case.must_quantised:
-            row |= _quantised(kernel, _Subject(case), weights, prefill)
+            row |= _quantised(kernel, Subject(case), weights, prefill)
     return row
 
 
-def _quantised(kernel: Any, subject: _Subject, weights: str, stock_prefill: float) -> Row:
+def _quantised(kernel: Any, subject: Subject, weights: str, stock_prefill: float) -> Row:
     seconds = _milliseconds(lambda: kernel.accelerate(subject.model, weights=weights)) / 1000
     row = {weights: subject.per_token(), f"{weights}: quantising, s": seconds}
     return row | {f"{weights}: prefill / stock": _milliseconds(lambda: subject.generate(1), 5) / stock_prefill}

@@ -26,7 +26,7 @@ def _time(bench: Bench, name: str, layers: Sequence[Layer], x: Tensor, real: Ten
     return bench.timing.graph_time(lambda turn: layers[turn % len(layers)](x), calls, 3)
 
 
-def _weight(bench: Bench, bits: int, n: int, k: int) -> tuple[Any, Sample]:
+def random_weight(bench: Bench, bits: int, n: int, k: int) -> tuple[Any, Sample]:
     values = torch.randint(2**bits, (n, k), dtype=torch.uint8, device=bench.device)
     scale = ((1 + torch.rand(n, k // GROUP, device=bench.device)) / 2**bits).bfloat16()
     zero = torch.full_like(scale, 2 ** (bits - 1))
@@ -35,7 +35,7 @@ def _weight(bench: Bench, bits: int, n: int, k: int) -> tuple[Any, Sample]:
 
 
 def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Iterator[Row]:
-    weight, sample = _weight(bench, bits, n, k)
+    weight, sample = random_weight(bench, bits, n, k)
     size = weight.data.nbytes + weight.scales.nbytes
     copies = range(-(-bench.timing.ROTATION_BYTES // size))
     weights = [dataclasses.replace(weight, data=weight.data.clone(), scales=weight.scales.clone()) for _ in copies]

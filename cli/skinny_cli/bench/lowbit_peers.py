@@ -27,9 +27,13 @@ class Copy(NamedTuple):
     real: Callable[[], Tensor]  # the weight that it multiplies by
 
 
-def _torch(s: Sample) -> Copy:
+def packed_for_torch(s: Sample) -> tuple[Tensor, Tensor]:
     packed = torch._convert_weight_to_int4pack(s.values[:, ::2] << 4 | s.values[:, 1::2], 8)
-    terms = torch.stack((s.scale.t(), torch.zeros_like(s.scale.t())), 2).contiguous()
+    return packed, torch.stack((s.scale.t(), torch.zeros_like(s.scale.t())), 2).contiguous()
+
+
+def _torch(s: Sample) -> Copy:
+    packed, terms = packed_for_torch(s)
     return Copy([lambda x: torch._weight_int4pack_mm(x, packed, GROUP, terms)], lambda: s.real)
 
 

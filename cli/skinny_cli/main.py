@@ -19,8 +19,9 @@ def _plain_errors() -> Iterator[None]:
     try:
         yield
     except (ValueError, OSError, ModuleNotFoundError) as error:
-        extra = ". Install it with the `models` extra: pip install '.[models]'" * isinstance(error, ModuleNotFoundError)
-        typer.echo(f"Error: {error}{extra}", err=True)
+        extra = "chart" if getattr(error, "name", None) == "matplotlib" else "models"
+        hint = f". Install it with the `{extra}` extra: pip install '.[{extra}]'"
+        typer.echo(f"Error: {error}{hint * isinstance(error, ModuleNotFoundError)}", err=True)
         raise typer.Exit(2) from error
 
 
@@ -117,12 +118,33 @@ def _shape(text: str) -> tuple[int, int]:
 def bench(
     suites: Annotated[
         list[str] | None,
-        typer.Argument(help="By default gemm, rows, host, mlp and generate. Also: lowbit, bitserial, sweep, tuned."),
+        typer.Argument(
+            help="By default gemm, rows, host, mlp and generate. Also: lowbit, bitserial, interfaces, sweep, tuned."
+        ),
     ] = None,
     json: Annotated[Path | None, typer.Option(help="Also write every figure to this file.")] = None,
+    chart: Annotated[Path | None, typer.Option(help="Also draw the chart, to this .svg or .png file.")] = None,
 ) -> None:
     """Time the exported package beside the peers that are installed, and beside the floor."""
     from .bench.run import run
 
     with _plain_errors():
-        run(suites or ["gemm", "rows", "host", "mlp", "generate"], json)
+        if chart:
+            from .bench.chart import draw  # first, so that a missing library shows at once
+        figures = run(suites or ["gemm", "rows", "host", "mlp", "generate"], json)
+        if chart:
+            draw(figures, chart)
+
+
+@app.command()
+def chart(
+    figures: Annotated[list[Path], typer.Argument(help="Files that `bench --json` wrote.")],
+    output: Annotated[Path, typer.Argument(help="An .svg or .png file.")],
+) -> None:
+    """Draw our speed over the best peer's from saved figures. Needs no GPU."""
+    from .bench.run import read_figures
+
+    with _plain_errors():
+        from .bench.chart import draw
+
+        draw(read_figures(figures), output)

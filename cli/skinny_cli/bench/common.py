@@ -1,7 +1,8 @@
 """What the suites share."""
 
 import importlib
-from collections.abc import Callable, Iterable
+import time
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from statistics import geometric_mean
 from typing import Any
@@ -42,6 +43,26 @@ class Bench:
         """Time with an ordinary PyTorch kernel after each call, that kernel's own time included."""
         small = torch.zeros(4096, device=self.device)
         return self.timing.graph_time(lambda turn: (call(turn), small.add_(1)), calls, 3)
+
+
+def host_times(
+    calls: Sequence[Callable[[], object]], repeats: int, turns: int, *, wait: bool = False
+) -> list[list[float]]:
+    """For each call, its microseconds in each turn. They alternate, so that a drift hits all alike.
+
+    A turn starts on an idle GPU. It ends when the calls are issued, or with `wait`, when they are done.
+    """
+    times: list[list[float]] = [[] for _ in calls]
+    for _ in range(1 + turns):
+        for call, samples in zip(calls, times, strict=True):
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+            for _ in range(repeats):
+                call()
+            if wait:
+                torch.cuda.synchronize()
+            samples.append((time.perf_counter() - start) * 1e6 / repeats)
+    return [samples[1:] for samples in times]  # the first turn warms up
 
 
 def mean(rows: Iterable[Row], numerator: str, denominator: str) -> float:

@@ -3,14 +3,13 @@
 import statistics
 import subprocess
 import sys
-import time
 from collections.abc import Callable
 from pathlib import Path
 
 import torch
 from torch.nn import functional
 
-from .common import Bench, Results, Row, target
+from .common import Bench, Results, Row, host_times, target
 
 _FIRST_RESULT = """
 import importlib.util, sys, time
@@ -28,20 +27,6 @@ print(time.perf_counter() - start)
 """
 
 
-def _wall_times(*calls: Callable[[], object]) -> list[float]:
-    """Microseconds for each, as medians over turns of 1,000 eager calls. They alternate, so drift hits all alike."""
-    times: list[list[float]] = [[] for _ in calls]
-    for _ in range(9):
-        for call, samples in zip(calls, times, strict=True):
-            torch.cuda.synchronize()
-            start = time.perf_counter()
-            for _ in range(1000):
-                call()
-            torch.cuda.synchronize()
-            samples.append((time.perf_counter() - start) * 1000)
-    return [statistics.median(samples) for samples in times]
-
-
 def _extra_bytes(call: Callable[[], torch.Tensor]) -> int:
     torch.cuda.reset_peak_memory_stats()
     result = call()
@@ -56,22 +41,13 @@ def host_suite(bench: Bench) -> Results:
     x, gain, weight = (
         torch.randn(s, device=bench.device, dtype=torch.bfloat16) for s in ((1, 1, 4096), 4096, (1024, 4096))
     )
-    layer = torch.nn.Linear(4096, 1024, bias=False, device=bench.device, dtype=torch.bfloat16)
-    swapped = torch.nn.Linear(4096, 1024, bias=False, device=bench.device, dtype=torch.bfloat16)
-    sk.accelerate(swapped)
-    compiled = [
-        torch.compile(f, fullgraph=True) for f in (lambda: sk.linear(x, weight), lambda: functional.linear(x, weight))
-    ]
     pairs: dict[str, list[Callable[[], torch.Tensor]]] = {
         "linear": [lambda: sk.linear(x, weight), lambda: functional.linear(x, weight)],
         "rms_norm": [lambda: sk.rms_norm(x, gain, 1e-5), lambda: functional.rms_norm(x, (4096,), gain, 1e-5)],
-        "silu_mul": [lambda: sk.silu_mul(x), lambda: functional.silu(x[..., :2048]) * x[..., 2048:]],
-        "nn.Linear, swapped": [lambda: swapped(x), lambda: layer(x)],
-        "linear under torch.compile": compiled,
     }
     rows: list[Row] = []
     for name, calls in pairs.items():
-        ours, theirs = _wall_times(*calls)
+        ours, theirs = map(statistics.median, host_times(calls, 1000, 9, wait=True))
         rows.append({"call": name, "ours": ours, "torch": theirs, "extra bytes": _extra_bytes(calls[0])})
     first = subprocess.run(
         [sys.executable, "-c", _FIRST_RESULT, Path(sk.__file__)], check=True, stdout=subprocess.PIPE, text=True

@@ -17,18 +17,18 @@ MORE_NORM_ROWS = (16, 64, 128, 512, 1024)  # without `torch.compile`, which take
 _MOST_COPIES = 100
 
 
-def _to_fp8(y: Tensor, scale: Tensor, dtype: torch.dtype, limit: float) -> Tensor:
+def to_fp8(y: Tensor, scale: Tensor, dtype: torch.dtype, limit: float) -> Tensor:
     return (y / scale).clamp(-limit, limit).to(dtype)
 
 
 def add_norm(x: Tensor, residual: Tensor, weight: Tensor, *cast: Any) -> Tensor:
     h = residual.add_(x).float()
-    return _to_fp8(h * torch.rsqrt(h.square().mean(-1, keepdim=True) + EPS) * weight.float(), *cast)
+    return to_fp8(h * torch.rsqrt(h.square().mean(-1, keepdim=True) + EPS) * weight.float(), *cast)
 
 
 def swiglu(gate_up: Tensor, *cast: Any) -> Tensor:
     gate, up = gate_up.float().chunk(2, -1)
-    return _to_fp8(torch.nn.functional.silu(gate) * up, *cast)
+    return to_fp8(torch.nn.functional.silu(gate) * up, *cast)
 
 
 def compile_anew(function: Callable[..., Tensor]) -> Callable[..., Tensor]:

@@ -17,6 +17,7 @@ from .common import Bench, Row
 from .gemm import gemm_suite, sweep_suite, tuned_suite
 from .generate import generate_suite
 from .host import host_suite
+from .interfaces import interfaces_suite
 from .lowbit import lowbit_suite
 from .mlp import mlp_suite
 from .rows import rows_suite
@@ -31,6 +32,7 @@ SUITES = {
     "sweep": sweep_suite,
     "tuned": tuned_suite,
     "bitserial": bitserial_suite,
+    "interfaces": interfaces_suite,
 }
 
 
@@ -43,7 +45,8 @@ def table(title: str, rows: list[Row]) -> Table:
     return result
 
 
-def run(suites: list[str], file: Path | None) -> None:
+def run(suites: list[str], file: Path | None) -> dict[str, Any]:
+    """Returns the figures, as they are saved."""
     if unknown := [name for name in suites if name not in SUITES]:
         raise ValueError(f"There is no suite {unknown[0]!r}; they are: {', '.join(SUITES)}")
     if not torch.cuda.is_available():
@@ -62,3 +65,19 @@ def run(suites: list[str], file: Path | None) -> None:
             figures[name] = dataclasses.asdict(results)
     if file:
         file.write_text(json.dumps(figures, indent=1))
+    return figures
+
+
+def read_figures(files: list[Path]) -> dict[str, Any]:
+    """Those of several runs on one kind of GPU. A later run's suite replaces an earlier one's."""
+    figures: dict[str, Any] = {}
+    for file in files:
+        try:
+            saved = json.loads(file.read_text())
+            gpu = saved["GPU"]
+        except (ValueError, TypeError, KeyError) as error:
+            raise ValueError(f"{file} was not written by `bench --json`") from error
+        if figures.get("GPU", gpu) != gpu:
+            raise ValueError(f"{file} is from {gpu}, but {files[0]} is from {figures['GPU']}; draw them apart")
+        figures |= saved
+    return figures

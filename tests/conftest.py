@@ -110,4 +110,4 @@ def guarded(monkeypatch):
 
     monkeypatch.setattr(layout, "allocator", allocator)
     yield sizes
-    assert all((buffer[:guard] == 0xFF).all() and (buffer[-guard:] == 0xFF).all() for buffer in buffers)
+    assert not buffers or (torch.cat([end for b in buffers for end in (b[:guard], b[-guard:])]) == 0xFF).all()

@@ -36,7 +36,7 @@ def test_against_fp64(device, guarded, dtype, batch, group, groups, slots, width
     for i in (0, 1, 2, 5, 6):
         case.tensors[i] = laid_out(case.tensors[i], layout)
     for i in (3, 4):
-        cache = case.tensors[i]
+        cache = laid_out(case.tensors[i], "dense")
         case.tensors[i] = laid_out(cache.transpose(1, 2), "padded").transpose(1, 2) if slots_first else cache
     assert case.error(sk.decode_attention) <= 1
 

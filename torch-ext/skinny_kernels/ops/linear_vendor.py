@@ -41,19 +41,22 @@ def native(
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: None) -> Tensor:
+    if not torch._C._is_any_autocast_enabled():  # much cheaper than disabling it
+        return torch.nn.functional.linear(x, weight, bias).contiguous()
     with torch._C._DisableAutocast():
         return torch.nn.functional.linear(x, weight, bias).contiguous()
 
 
 def _scaled_mm(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None, *scales: Any) -> Tensor:
     # `view` gives a single row the stride that the GEMM expects, whatever it had.
-    rows = x.view(-1).view(-1, x.shape[-1])
+    rows = x if x.stride() == (x.shape[-1], 1) else x.view(-1).view(-1, x.shape[-1])
     if scales[0].numel() == scales[1].numel() == 1:
-        scales = scales[0].view(()), scales[1].view(())
+        scales = tuple([s.view(()) if s.dim() else s for s in scales])
     else:
         scales = scales[0].reshape(-1, 1).expand(len(rows), 1), scales[1].reshape(1, -1).expand(1, len(weight))
     a, b = (s if s.is_contiguous() and s.data_ptr() % 16 == 0 else layout.dense_copy(s) for s in scales)
-    return torch._scaled_mm(rows, weight.t(), a, b, bias, out_dtype=dtype).view(*x.shape[:-1], -1)
+    y = torch._scaled_mm(rows, weight.t(), a, b, bias, out_dtype=dtype)
+    return y if rows is x else y.view(*x.shape[:-1], -1)
 
 
 def can_dequantize(x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:

@@ -21,7 +21,7 @@ class Tile(NamedTuple):
 
 
 def _nvidia_tiles(bits: int, folds: bool) -> Iterator[Tile]:
-    yield from (Tile(8, 8, 1, 2), Tile(16, 4, 1, 3 if bits == 4 else 2, group=32))
+    yield from (Tile(8, 8, 1, 2), Tile(16, 8, 1, group=32))
     if folds:
         yield Tile(8, 8, 1, 2, norm=True)
     if bits == 4 or (folds and bits in (2, 3, 5, 6, 8)):

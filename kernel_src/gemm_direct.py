@@ -6,7 +6,14 @@ from triton.experimental.gluon import language as gl
 from .epilogue import apply_terms, load_terms
 from .folded_norm import add_squares, apply_gain, row_factors
 from .gemm_sparse import sparse_multiply_add, sparse_result, sparse_zeros
-from .hopper import end_threads_from, finish_before_wait, keep_rolled, prefetch_rows, wait_for_earlier_kernels
+from .hopper import (
+    await_loads,
+    end_threads_from,
+    finish_before_wait,
+    keep_rolled,
+    prefetch_rows,
+    wait_for_earlier_kernels,
+)
 from .loads import load_words
 from .mma import accumulator_layout, axis, multiply_add, stack_rows, widen_weights
 from .packed_step import load_packed, packed_multiply_add, packed_sources
@@ -135,6 +142,24 @@ def _step(
 
 
 @gluon.jit
+def _paced_step(
+    accs: gl.tuple,
+    squares: gl.tuple,
+    loaded: gl.tuple,
+    k: gl.tensor,
+    end: gl.tensor,
+    DTYPE: gl.constexpr,
+    PACKING: gl.constexpr,
+    T: gl.constexpr,
+) -> gl.tuple:
+    """`_step`, unless it starts past the end. ptxas moves no load past the branch and the wait in it."""
+    if k < end:
+        await_loads(loaded[1], end)
+        accs, squares = _step(accs, squares, loaded[0], loaded[1], loaded[2], (), DTYPE, PACKING, "packed", T)
+    return accs, squares
+
+
+@gluon.jit
 def direct_loop(
     tile: gl.tuple,
     epilogue: gl.tuple,
@@ -171,6 +196,7 @@ def direct_loop(
     EARLY: gl.constexpr = LOOP == "early"
     SPARSE: gl.constexpr = LOOP == "sparse"
     PACKED: gl.constexpr = LOOP == "packed"
+    PACED: gl.constexpr = PACKED and T.backend == "cuda" and DEPTH == 2
     K_BYTES: gl.constexpr = W_BITS * (16 if PACKED else 1) // 8  # of one column of an Operand's row
     HELD: gl.constexpr = DTYPE if EARLY else W_DTYPE
     # A thread loads 16 bytes of a weight row at a time, and the matching elements of x.
@@ -222,22 +248,36 @@ def direct_loop(
     if not PACKED:  # which has no scales here, and no registers to spare for a bias
         terms = _load_terms(tile, epilogue, up, row, column, SCALED, T)
 
+    # Paced, the steps run one ahead of the loads, which then have a whole step's time to arrive.
+    if PACED:
+        accs, squares = _step(accs, squares, ws[0], xs[0], gains[0], (), DTYPE, HELD, LOOP, T)
+        due_k = last + STEP
     for k in range(0, last, ROUND):
         keep_rolled(T)
         old_ws, old_xs, old_gains, old_scales = ws, xs, gains, scales
         ws, xs, gains, scales = (), (), (), ()
         for i in gl.static_range(DEPTH):
-            accs, squares = _step(
-                accs, squares, old_ws[i], old_xs[i], old_gains[i], old_scales[i], DTYPE, HELD, LOOP, T
-            )
+            if PACED:
+                await_loads((old_xs + xs)[i + 1], tile.depth)
+            else:
+                accs, squares = _step(
+                    accs, squares, old_ws[i], old_xs[i], old_gains[i], old_scales[i], DTYPE, HELD, LOOP, T
+                )
             fresh = _load_weights(w_sources, k + i * STEP, None, W_DTYPE, ACC, LOOP, T)
             gains += (_load_gain(gain_source, k + i * STEP, None, DTYPE, T),)
             xs += (_load(x_source, k + i * STEP, None, DTYPE, T),)
             scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
             ws += (widen_weights(fresh, DTYPE) if EARLY else fresh,)
             keep_order(T)
-    for i in gl.static_range(DEPTH):
-        accs, squares = _step(accs, squares, ws[i], xs[i], gains[i], scales[i], DTYPE, HELD, LOOP, T)
+            if PACED:
+                due = (old_ws + ws)[i + 1], (old_xs + xs)[i + 1], (old_gains + gains)[i + 1]
+                accs, squares = _paced_step(accs, squares, due, due_k, tile.depth, DTYPE, HELD, T)
+                due_k = k + i * STEP
+    if PACED:
+        accs, squares = _paced_step(accs, squares, (ws[1], xs[1], gains[1]), due_k, tile.depth, DTYPE, HELD, T)
+    else:
+        for i in gl.static_range(DEPTH):
+            accs, squares = _step(accs, squares, ws[i], xs[i], gains[i], scales[i], DTYPE, HELD, LOOP, T)
 
     acc = accs[0]
     for i in gl.static_range(1, len(accs)):

@@ -133,6 +133,24 @@ def finish_before_wait(words: gl.tensor) -> None:
     gl.inline_asm_elementwise(_wait_on_words(COUNT)[0], _wait_on_words(COUNT)[1], [words], gl.uint32, False, COUNT)
 
 
+@gluon.constexpr_function
+def _store_never(count: int) -> tuple[str, str]:
+    text = f"""{{ .reg .pred p; .reg .b64 at; mov.b64 at, {{${count}, ${count + 1}}};
+    setp.lt.s32 p, ${2 * count}, 0; @p st.global.b32 [at], ${count}; }}"""
+    return text, ",".join(["=r"] * count + ["r"] * 2 * count)
+
+
+@gluon.jit
+def await_loads(words: gl.tensor, size: gl.tensor) -> None:
+    """Wait here for the load of these words, with a store that never runs, since `size` is not negative.
+
+    ptxas gives all of a loop's loads one counter, so a wait that came after the next loads would wait for those too.
+    """
+    COUNT: gl.constexpr = words.numel // (32 * gl.num_warps())
+    ASM: gl.constexpr = _store_never(COUNT)
+    gl.inline_asm_elementwise(ASM[0], ASM[1], [words, gl.full_like(words, 0) + size], gl.uint32, False, COUNT)
+
+
 @gluon.jit
 def open_mailbox(CLUSTER: gl.constexpr) -> gl.tensor:
     """Set up shared memory for one `exchange` among up to 8 blocks: a barrier, then two floats per block."""

@@ -124,10 +124,10 @@ def load_groups(
     column = axis(gl.num_warps(), 0, LAYOUT) * 128
     inside = None if end is None else column < end - k
     shift = 7 if GROUP == 128 else groups.shift
-    first, word = groups.first.to(gl.pointer_type(gl.uint32)), (column >> shift) * 16 + axis(16, 1, LAYOUT)
+    first, row = groups.first.to(gl.pointer_type(gl.uint32)), axis(16, 1, LAYOUT)
     words = ()
     for start in gl.static_range(0, 128, GROUP):
-        words += (load_words(first, word, 0, ((k + start) >> shift) * 16, inside, 1, T),)
+        words += (load_words(first, row, (column >> shift) * 16, ((k + start) >> shift) * 16, inside, 1, T),)
     return words
 
 
@@ -177,8 +177,8 @@ def offset(bits: int, dtype: gl.dtype, together: int = 1, turn: int = 0) -> int:
 
 @gluon.constexpr_function
 def power_of_two(number: int, dtype: gl.dtype) -> int:
-    """As a word of two 16-bit numbers."""
-    return ((number.bit_length() - 1 + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
+    """Of either sign, as a word of two 16-bit numbers."""
+    return ((number < 0) << 15 | (number.bit_length() - 1 + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
 
 
 @gluon.constexpr_function

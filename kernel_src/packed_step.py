@@ -70,13 +70,13 @@ def _stack(tiles: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _sum_factors(BITS: gl.constexpr, DTYPE: gl.constexpr, TOGETHER: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    """A run of ones, whose product with x is its sum. Where offsets differ, the lower 8 rows hold those instead."""
+    """A run of -1, for minus the sum of x. Where offsets differ, the lower 8 rows hold minus those instead."""
     LAYOUT: gl.constexpr = lane_layout(T, gl.num_warps(), 1)
-    ones = gl.full([gl.num_warps(), 16, 4], power_of_two(1, DTYPE), gl.uint32, LAYOUT)
+    ones = gl.full([gl.num_warps(), 16, 4], power_of_two(-1, DTYPE), gl.uint32, LAYOUT)
     pairs = ()
     for i in gl.static_range(4):
         if TOGETHER > 1:
-            offsets = gl.full_like(ones, power_of_two(offset(BITS, DTYPE, TOGETHER, i % TOGETHER), DTYPE))
+            offsets = gl.full_like(ones, power_of_two(-offset(BITS, DTYPE, TOGETHER, i % TOGETHER), DTYPE))
             pairs += (gl.where(axis(16, 1, LAYOUT) < 8, ones, offsets),)
         else:
             pairs += (ones,)
@@ -115,8 +115,8 @@ def packed_multiply_add(
                     w = _as_operand(unpack_run(tiles[i][0], run, digit, DTYPE, TOGETHER, T), 0, ACC, T)
                     products = multiply_add(w, xs[run], products, DTYPE, DTYPE, T)
             if TOGETHER > 1:
-                products -= offsets
+                products += offsets
             scale, zero = scale_and_zero(tiles[i][1][group], offset(BITS, DTYPE) * (TOGETHER == 1), T)
-            terms += (scale * (products - zero * sums),)
+            terms += (scale * (products + zero * sums),)
         acc += gl.convert_layout(_stack(terms), ACC, assert_trivial=True)
     return acc

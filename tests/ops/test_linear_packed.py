@@ -86,7 +86,7 @@ def test_every_width_fuses_into_one_launch(gpu, bits, sizes, swiglu):
 
 @pytest.mark.parametrize("swiglu", [False, True])
 @pytest.mark.parametrize("other", ["int3", "groups of 32", "bf16", "fp8", "no rows", "no bias"])
-def test_mixed_weights(gpu, other, swiglu):
+def test_mixed_weights(gpu, fp8, other, swiglu):
     x, gain, first = randn(2, 256, device=gpu), randn(256, device=gpu), make(32, 256, 4, 128, gpu)[0]
     plain = randn(0 if other == "no rows" and not swiglu else 32, 256, device=gpu) / 16
     format, group_size = other if other in ("int3", "fp8") else "int4", 32 if other == "groups of 32" else 128

@@ -37,16 +37,16 @@ def make_layer(device):
 
 
 class Worker:
-    """A stream, and a graph for each number of rows. Those share a pool."""
+    """A stream, and a graph for each number of rows."""
 
-    def __init__(self, seed, layer, cases):
+    def __init__(self, seed, layer, cases, share_a_pool):
         self.random, self.layer, self.cases = random.Random(seed), layer, cases
         self.stream, self.graphs, pool = torch.cuda.Stream(), {}, torch.cuda.graph_pool_handle()
         for x, _ in cases[: len(ROWS)]:
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.stream(self.stream):
                 layer(held := x.clone())  # torch's GEMM sets itself up for each stream
-            with torch.cuda.graph(graph, pool=pool, stream=self.stream):
+            with torch.cuda.graph(graph, pool=pool if share_a_pool else None, stream=self.stream):
                 self.graphs[len(x)] = graph, held, layer(held)
             graph.replay()  # which also writes its guard bytes
             torch.cuda.synchronize()
@@ -75,7 +75,8 @@ def test_soak(real_gpu, fp8, request, count, guards):
     torch.cuda.synchronize()  # the weights are static from here on
     cases = [(x, layer(x)) for x in inputs]
     torch.cuda.synchronize()
-    workers = [Worker(seed, layer, cases) for seed in range(THREADS)]
+    # In a shared pool, one graph's guard bytes may lie where another keeps its temporaries.
+    workers = [Worker(seed, layer, cases, guards == "back to back") for seed in range(THREADS)]
     with ThreadPoolExecutor(THREADS) as pool:
         assert list(pool.map(lambda worker: worker.wrong_rounds(rounds), workers)) == [0] * THREADS
     count["rounds of the soak passed, each a chain of every op"] = THREADS * rounds

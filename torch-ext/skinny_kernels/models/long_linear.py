@@ -9,11 +9,9 @@ from torch import Tensor
 from torch.nn.functional import linear
 
 from ..ops.linear_fused import gated
-from ..ops.linear_plan import MOST_ROWS
+from ..ops.linear_plan import LONG
 from ..ops.norm import rms_norm
-from ..runtime.paths import Route, recorders, take
-
-_ROUTE = Route("linear", "vendor", f"more than {MOST_ROWS} rows")
+from ..runtime.paths import recorders, take
 
 
 def long_linear(
@@ -27,7 +25,7 @@ def long_linear(
     """x is (rows, K), and `parts` are weights with their biases."""
     if recorders:
         for _ in parts:
-            take(_ROUTE, x.device)
+            take(LONG, x.device)
     if norm_weight is not None:
         x = rms_norm(x, norm_weight, eps)
     if residual is not None:

@@ -23,7 +23,7 @@ from .checks import (
     check_writable,
 )
 from .dispatch import PLAIN, needs_gradient, register
-from .linear_plan import MOST_ROWS, plan_linear
+from .linear_plan import LONG, MOST_ROWS, Plan, plan_linear
 
 
 def _result_dtype(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -138,20 +138,22 @@ def _run(
     static_weight: bool,
     split_k: int | None,
     output: Tensor | None = None,
+    plan: Plan | None = None,
 ) -> Tensor:
     """The result, or with `output`, whose caller has checked the arguments, the sum of the two, in place if it can."""
-    key = (
-        signature(x),
-        signature(weight),
-        bias is not None and signature(bias),
-        x_scale is not None and signature(x_scale),
-        weight_scale is not None and signature(weight_scale),
-        output is not None and signature(output),
-        out_dtype,
-        static_weight,
-        split_k,
-    )
-    plan = plans.get(key)
+    if plan is None:
+        key = (
+            signature(x),
+            signature(weight),
+            bias is not None and signature(bias),
+            x_scale is not None and signature(x_scale),
+            weight_scale is not None and signature(weight_scale),
+            output is not None and signature(output),
+            out_dtype,
+            static_weight,
+            split_k,
+        )
+        plan = plans.get(key)
     if plan is None:
         if output is None:
             check_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
@@ -292,18 +294,39 @@ def _reference_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tenso
     residual.copy_(_reference(x.clone(), weight, addend(residual, bias), args[0], args[1], residual.dtype))
 
 
+_APART, _IN_VENDOR = Plan(LONG), Plan(LONG)  # for many rows: an add after the GEMM, or in torch's
+
+
+def _plan_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> Plan:
+    _check_residual(x, weight, residual, bias, *args)
+    x_scale, weight_scale, static_weight, split_k = args
+    few = residual.numel() <= MOST_ROWS * len(weight)
+    options = x_scale, weight_scale, residual.dtype, static_weight, split_k
+    plan = plan_linear(x, weight, bias, *options, residual if few else None)
+    if few:
+        return plan
+    plain = plan.route is LONG and bias is None and weight_scale is None and residual.is_contiguous()
+    return _IN_VENDOR if plain else _APART
+
+
 def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
     x_scale, weight_scale, static_weight, split_k = args
-    key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), split_k)
-    if key not in plans:
-        _check_residual(x, weight, residual, bias, *args)
-        remember(key, None)
-    if residual.numel() > MOST_ROWS * len(weight):
-        residual.add_(gemm(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k))
+    key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), static_weight, split_k)
+    plan: Plan | None = plans.get(key) or remember(key, _plan_residual(x, weight, residual, bias, *args))
+    options = x_scale, weight_scale, residual.dtype, static_weight, split_k
+    if plan is _APART:
+        residual.add_(gemm(x, weight, bias, *options))
         return
     if x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
-        x = x.clone()  # one block may write the residual while another still reads x
-    write_back(residual, _run(x, weight, bias, x_scale, weight_scale, residual.dtype, static_weight, split_k, residual))
+        x, plan = x.clone(), plan if plan is _IN_VENDOR else None  # one block may write it while another still reads it
+    if plan is not _IN_VENDOR:
+        write_back(residual, _run(x, weight, bias, *options, residual, plan))
+        return
+    if recorders:
+        take(LONG, x.device)
+    if x.dim() > 2:
+        x, residual = x.flatten(0, -2), residual.flatten(0, -2)
+    residual.addmm_(x, weight.t())
 
 
 linear_residual = register(

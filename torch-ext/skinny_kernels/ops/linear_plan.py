@@ -15,6 +15,7 @@ from ..runtime.problem import Choice, Problem, workspace_cap
 from . import layout, linear_vendor
 
 MOST_ROWS = 64
+LONG = Route("linear", "vendor", f"more than {MOST_ROWS} rows")
 SLICED = Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices")
 
 
@@ -64,7 +65,7 @@ def plan_linear(
     problem = problem_of(x, weight, x_scale, weight_scale, static_weight)
     vendor = linear_vendor.native(x, weight, bias, x_scale, weight_scale, dtype) if output is None else None
     if m > MOST_ROWS and vendor is not None:
-        return Plan(Route("linear", "vendor", f"more than {MOST_ROWS} rows"), vendor=vendor)
+        return Plan(LONG, vendor=vendor)
     if not layout.rows_aligned(weight):
         reason = "the weight's rows are not runs of memory that start and end on multiples of 16 bytes"
         return Plan(Route("linear", "fallback", reason))

@@ -1,7 +1,7 @@
 """Which variant runs `bitserial_dense`, or whether torch's GEMM does.
 
-The estimate counts instructions, as the compiled kernels have them. It is not fitted to timings;
-`skinny-kernels bench bitserial` sets its choice beside every variant's time.
+The estimate counts instructions, as the compiled kernels have them. The fixed work and the latency with PDL are
+fitted to an H200; `skinny-kernels bench bitserial` sets its choice beside every variant's time.
 """
 
 import math
@@ -63,10 +63,10 @@ def _microseconds(gpu: Gpu, tiling: Tiling, m: int, n: int, k_bytes: int) -> flo
     rounds = ceil_div(k_bytes, p["depth"] * p["warps"] * _STEP_BYTES)
     vector, slow = step_instructions(variant)
     # Outside the loop: addresses, then some instructions for each sum that a thread holds, and more for each result.
-    around = 300 + p["rows"] * p["columns"] * (6 / lanes + 30 / variant.threads)
+    around = 150 + p["rows"] * p["columns"] * (6 / lanes + 30 / variant.threads)
     instructions = around + rounds * p["depth"] * (vector + _SLOW * slow)
     cycles = ceil_div(blocks * p["warps"], _SIMDS * gpu.units) * instructions * lanes / _SIMD_LANES
-    latency = gpu.manifest.latency / (3 if gpu.manifest.pdl else 1)  # there the weight was prefetched into L2
+    latency = gpu.manifest.latency * (0.6 if gpu.manifest.pdl else 1)  # there the weight was prefetched into L2
     return cycles / _CYCLES_A_MICROSECOND + ceil_div(blocks, gpu.units * variant.blocks_per_unit) * rounds * latency
 
 

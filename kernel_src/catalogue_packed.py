@@ -21,18 +21,20 @@ class Tile(NamedTuple):
 
 
 def _nvidia_tiles(bits: int, folds: bool) -> Iterator[Tile]:
-    yield from (Tile(8, 8, 1, 2), Tile(16, 8, 1, group=32))
+    # Wide outputs want few warps to a block, and narrow ones many, or many blocks.
+    yield from (Tile(8, 8, 2 if bits <= 4 else 1, 2), Tile(16, 8, 1, group=32))
+    if bits == 4 or (folds and bits <= 2):
+        yield Tile(8, 4, 2, 4)
+    if bits == 4 or (folds and bits <= 3):
+        yield Tile(8, 16, 2, 1)
+    if bits == 4 or (folds and bits in (2, 8)):
+        yield Tile(16, 4, 2, 2)
     if folds:
-        yield Tile(8, 8, 1, 2, norm=True)
-    if bits == 4 or (folds and bits in (2, 3, 5, 6, 8)):
-        yield Tile(8, 16, 1, 1)
-    if bits == 4 or (folds and bits == 2):
-        yield from (Tile(8, 4, 2, 4), Tile(16, 4, 1, 4))
-    if folds and bits in (2, 4):
-        yield Tile(8, 8, 1, 3, block_n=16)
+        yield Tile(8, 8, 1, 2 if bits < 8 else 1, norm=True)
+    if folds and bits > 3:
+        yield Tile(8, 16, 1, 2, block_n=16) if bits == 4 else Tile(8, 8, 2, 2, block_n=16)
     if folds and bits == 4:
-        yield from (Tile(8, 4, 1, 4, norm=True), Tile(8, 16, 1, 1, norm=True), Tile(8, 8, 1, 2, group=32))
-        yield from (Tile(16, 8, 1, 2), Tile(16, 16, 1, 1), Tile(32, 4, 1, 2), Tile(32, 8, 1))
+        yield from (Tile(16, 4, 1, 4), Tile(16, 8, 2, 1), Tile(32, 4, 1, 2), Tile(8, 8, 1, 2, group=32))
 
 
 def _amd_tiles(bits: int, folds: bool) -> Iterator[Tile]:

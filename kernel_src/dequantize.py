@@ -7,7 +7,7 @@ from . import abi
 from .fp8 import fp8_type
 from .hopper import release_next_kernel, wait_for_earlier_kernels
 from .mma import axis, halve
-from .packed import Groups, lane_layout, load_groups, load_unit, offset, scale_and_zero, tile_strides, unpack_run
+from .packed import Groups, lane_layout, load_groups, load_unit, offset, scale_and_shift, tile_strides, unpack_run
 from .scales import Scales, load_block_scale
 
 
@@ -78,6 +78,6 @@ def dequantize_packed(
             for run in gl.static_range(4):
                 numbers = halve(unpack_run(words, run, 0, gl.float16, 1, T), gl.uint16, 0)
                 numbers = gl.convert_layout(numbers, LAYOUT, assert_trivial=True).to(gl.float16, bitcast=True)
-                scale, zero = scale_and_zero(scales[run], offset(BITS, gl.float16), T)
-                values = (numbers.to(gl.float32) - zero) * scale
+                scale, shift = scale_and_shift(scales[run], offset(BITS, gl.float16), T)
+                values = (numbers.to(gl.float32) + shift) * scale
                 gl.store(target + 32 * run, values.to(DTYPE), (row < rows) & (column + 32 * run < width))

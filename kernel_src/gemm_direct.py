@@ -3,6 +3,7 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from .direct_loads import load_gain, load_scales, load_step, load_weights, source_of, weight_sources
 from .epilogue import apply_terms, load_terms
 from .folded_norm import add_squares, apply_gain, row_factors
 from .gemm_sparse import sparse_multiply_add, sparse_result, sparse_zeros
@@ -14,90 +15,9 @@ from .hopper import (
     prefetch_rows,
     wait_for_earlier_kernels,
 )
-from .loads import load_words
-from .mma import accumulator_layout, axis, multiply_add, stack_rows, widen_weights
-from .packed_step import load_packed, packed_multiply_add, packed_sources
-from .scales import load_block_scale
+from .mma import accumulator_layout, multiply_add, widen_weights
+from .packed_step import packed_multiply_add
 from .schedule import keep_order
-
-
-@gluon.jit
-def _source(operand: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    """An operand as 32-bit words: its first, the offsets of its rows, and the first step's offsets along K."""
-    # Rows past the end repeat the last one, which is cheaper than a mask. Their results are never stored.
-    row = gl.minimum(axis(ROWS, 1 + LAYOUT.operand_index, LAYOUT), operand.rows - 1)
-    word = axis(gl.num_warps(), 0, LAYOUT) * WORDS + axis(WORDS, 2 - LAYOUT.operand_index, LAYOUT)
-    return operand.first.to(gl.pointer_type(gl.uint32)), row * (operand.stride >> 2), word
-
-
-@gluon.jit
-def _load(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    """The step that starts at element `k`, with zeros from `end` on, if that is given."""
-    first, row, word = source
-    SHIFT: gl.constexpr = 2 if DTYPE.is_fp8() else 1
-    IS_WEIGHT: gl.constexpr = word.type.layout.operand_index == 0
-    inside = None if end is None else word < (end - k) >> SHIFT
-    return load_words(first, row, word, k >> SHIFT, inside, 4 if IS_WEIGHT else 0, T)
-
-
-@gluon.jit
-def _weight_sources(
-    weight: gl.tuple, e: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, ACC: gl.constexpr, LOOP: gl.constexpr
-) -> gl.tuple:
-    if LOOP == "packed":
-        return packed_sources(weight, e.weight_scales, ROWS)
-    else:
-        return (_source(weight, ROWS, WORDS, gl.DotOperandLayout(0, ACC, 4)),)
-
-
-@gluon.jit
-def _load_weights(
-    sources: gl.tuple,
-    k: gl.tensor,
-    end: gl.tensor,
-    DTYPE: gl.constexpr,
-    ACC: gl.constexpr,
-    LOOP: gl.constexpr,
-    T: gl.constexpr,
-) -> gl.tensor:
-    """A step of one weight, or of two, one above the other."""
-    if LOOP == "packed":
-        w = load_packed(sources, k, end, DTYPE, ACC, T)
-    else:
-        w = _load(sources[0], k, end, DTYPE, T)
-        if len(sources) == 2:
-            both = stack_rows(w, _load(sources[1], k, end, DTYPE, T))
-            w = gl.convert_layout(both, w.type.layout, assert_trivial=True)
-    return w
-
-
-@gluon.jit
-def _load_gain(source: gl.tuple, k: gl.tensor, end: gl.tensor, DTYPE: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """A step of the norm's weight, if there is a norm."""
-    return () if len(source) == 0 else (_load(source, k, end, DTYPE, T),)
-
-
-@gluon.jit
-def _load_scales(
-    tile: gl.tuple,
-    e: gl.tuple,
-    k: gl.tensor,
-    acc: gl.tensor,
-    BLOCK_SCALES: gl.constexpr,
-    DTYPE: gl.constexpr,
-    T: gl.constexpr,
-) -> gl.tuple:
-    """The block scales of the step that starts at element `k`, if there are any, shaped to multiply its products."""
-    ACC: gl.constexpr = acc.type.layout
-    scales = ()
-    if BLOCK_SCALES:
-        k += axis(gl.num_warps(), 0, ACC) * 128
-        if DTYPE.is_fp8():
-            row = tile.x.first_row + gl.minimum(axis(acc.shape[2], 2, ACC), tile.x.rows - 1)
-            scales += (load_block_scale(e.x_scales, row, tile.first_k + k, k < tile.depth, T),)
-        column = tile.weight.first_row + gl.minimum(axis(acc.shape[1], 1, ACC), tile.weight.rows - 1)
-        scales += (load_block_scale(e.weight_scales, column, tile.first_k + k, k < tile.depth, T),)
-    return scales
 
 
 @gluon.jit
@@ -202,13 +122,13 @@ def direct_loop(
     # A thread loads 16 bytes of a weight row at a time, and the matching elements of x.
     X_LAYOUT: gl.constexpr = gl.DotOperandLayout(1, ACC, 4 if PACKED else 4 * X_BITS // W_BITS)
     COLUMNS: gl.constexpr = BLOCK_N // 2 if len(up) > 0 else BLOCK_N
-    w_sources = _weight_sources(tile.weight, epilogue, COLUMNS, SLICE * W_BITS // 32, ACC, LOOP)
-    x_source = _source(tile.x, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
+    w_sources = weight_sources(tile.weight, epilogue, COLUMNS, SLICE * W_BITS // 32, ACC, LOOP)
+    x_source = source_of(tile.x, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
     gain_source, squares = (), ()
     if len(up) > 0:
-        w_sources += _weight_sources(up[0], up[1], COLUMNS, SLICE * W_BITS // 32, ACC, LOOP)
+        w_sources += weight_sources(up[0], up[1], COLUMNS, SLICE * W_BITS // 32, ACC, LOOP)
     if len(norm) > 0:
-        gain_source = _source(norm.gain, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
+        gain_source = source_of(norm.gain, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
         squares = (gl.zeros([WARPS, 16, BLOCK_M], gl.float32, ACC),)
     # The last, ragged round of K goes first, so that the main loop needs no masks.
     last = (tile.depth - 1) // ROUND * ROUND
@@ -225,8 +145,8 @@ def direct_loop(
                 prefetch_rows(up[0].first + last * K_BYTES, up[0].stride, up[0].rows, size, T)
             wait_for_earlier_kernels(T)
         for i in gl.static_range(DEPTH):
-            w = _load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T)
-            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, DTYPE, T),)
+            w = load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T)
+            gains += (load_gain(gain_source, last + i * STEP, tile.depth, DTYPE, T),)
             if EARLY:
                 w = widen_weights(w, DTYPE)
                 finish_before_wait(w)
@@ -234,10 +154,10 @@ def direct_loop(
         wait_for_earlier_kernels(T)
     for i in gl.static_range(DEPTH):
         if not T.pdl:
-            ws += (_load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T),)
-            gains += (_load_gain(gain_source, last + i * STEP, tile.depth, DTYPE, T),)
-        xs += (_load(x_source, last + i * STEP, tile.depth, DTYPE, T),)
-        scales += (_load_scales(tile, epilogue, last + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
+            ws += (load_weights(w_sources, last + i * STEP, tile.depth, W_DTYPE, ACC, LOOP, T),)
+            gains += (load_gain(gain_source, last + i * STEP, tile.depth, DTYPE, T),)
+        xs += (load_step(x_source, last + i * STEP, tile.depth, DTYPE, T),)
+        scales += (load_scales(tile, epilogue, last + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
         keep_order(T)
 
     SUM: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, T.warp_size // 16], [1, 1, WARPS], [1, 2, 0])
@@ -263,10 +183,10 @@ def direct_loop(
                 accs, squares = _step(
                     accs, squares, old_ws[i], old_xs[i], old_gains[i], old_scales[i], DTYPE, HELD, LOOP, T
                 )
-            fresh = _load_weights(w_sources, k + i * STEP, None, W_DTYPE, ACC, LOOP, T)
-            gains += (_load_gain(gain_source, k + i * STEP, None, DTYPE, T),)
-            xs += (_load(x_source, k + i * STEP, None, DTYPE, T),)
-            scales += (_load_scales(tile, epilogue, k + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
+            fresh = load_weights(w_sources, k + i * STEP, None, W_DTYPE, ACC, LOOP, T)
+            gains += (load_gain(gain_source, k + i * STEP, None, DTYPE, T),)
+            xs += (load_step(x_source, k + i * STEP, None, DTYPE, T),)
+            scales += (load_scales(tile, epilogue, k + i * STEP, accs[0], BLOCK_SCALES, DTYPE, T),)
             ws += (widen_weights(fresh, DTYPE) if EARLY else fresh,)
             keep_order(T)
             if PACED:

@@ -70,7 +70,8 @@ def gemm_packed(
 ) -> None:
     """out_i = h @ weight_i.T + bias_i, or out_i += that, on a grid of (N tiles, M tiles). Outputs are dense.
 
-    h is x, or with NORM its RMSNorm by `gain`. Weight i's blocks start at `first_tile_i`.
+    h is x, or with NORM its RMSNorm by `gain`. Weight i's blocks start at `first_tile_i`. The strides of
+    the weights' values and groups are in bytes, from one tile of 16 rows to the next.
 
     A block of more than 16 rows has two halves. With `swiglu` they are the same rows of weight 0, the gate, and of
     weight 1, and out_0 = silu(gate) * up. Without it the second follows the first, so one binary serves both.
@@ -104,6 +105,6 @@ def gemm_packed(
         second_column = column + BLOCK_N // 2
         if swiglu != 0:
             y, second_column = silu(y, T) * ys[1], gl.full_like(column, 0) + n
-        # One store, because ptxas miscompiles two in a row (test_divergence.py).
+        # One store, because ptxas miscompiles two in a row (see test_divergence.py).
         y, row, column = gl.join(y, ys[1]), gl.join(row, row), gl.join(column, second_column)
     store_result(epilogue, y, row, column)

@@ -143,11 +143,11 @@ def _and_or(word: gl.tensor, MASK: gl.constexpr, into: gl.tensor, T: gl.constexp
 
 
 @gluon.jit
-def scale_and_zero(word: gl.tensor, OFFSET: gl.constexpr, T: gl.constexpr) -> gl.tuple:
-    """A group's scale, and its zero point plus OFFSET."""
+def scale_and_shift(word: gl.tensor, OFFSET: gl.constexpr, T: gl.constexpr) -> gl.tuple:
+    """A group's scale, and minus the sum of its zero point and OFFSET."""
     # From 2**19 on, fp32 counts in sixteenths, as the zero point does.
-    zero = _and_or(word, 0x1FFF, gl.full_like(word, 0x49000000), T).to(gl.float32, bitcast=True) + (OFFSET - 2.0**19)
-    return (word & 0xFFFFE000).to(gl.float32, bitcast=True), zero
+    zero = _and_or(word, 0x1FFF, gl.full_like(word, 0x49000000), T).to(gl.float32, bitcast=True)
+    return (word & 0xFFFFE000).to(gl.float32, bitcast=True), (2.0**19 - OFFSET) - zero
 
 
 @gluon.constexpr_function
@@ -160,7 +160,8 @@ def digits(bits: int, dtype: gl.dtype) -> int:
 def _place(size: int, dtype: gl.dtype) -> int:
     """Where in the mantissa `size` bits go: high, to keep the offset small, and where some lie without a shift."""
     highest = dtype.fp_mantissa_width - size
-    return highest if highest > 3 and highest < size else highest // size * size
+    aligned = highest // size * size
+    return aligned if highest - aligned < 4 else highest
 
 
 @gluon.constexpr_function
@@ -177,8 +178,8 @@ def offset(bits: int, dtype: gl.dtype, together: int = 1, turn: int = 0) -> int:
 
 @gluon.constexpr_function
 def power_of_two(number: int, dtype: gl.dtype) -> int:
-    """Of either sign, as a word of two 16-bit numbers."""
-    return ((number < 0) << 15 | (number.bit_length() - 1 + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
+    """As a word of two 16-bit numbers."""
+    return ((number.bit_length() - 1 + dtype.exponent_bias) << dtype.fp_mantissa_width) * 0x10001
 
 
 @gluon.constexpr_function

@@ -17,7 +17,7 @@ from .packed import (
     load_unit,
     offset,
     power_of_two,
-    scale_and_zero,
+    scale_and_shift,
     unpack_run,
     unzip,
 )
@@ -70,13 +70,13 @@ def _stack(tiles: gl.tuple) -> gl.tensor:
 
 @gluon.jit
 def _sum_factors(BITS: gl.constexpr, DTYPE: gl.constexpr, TOGETHER: gl.constexpr, T: gl.constexpr) -> gl.tensor:
-    """A run of -1, for minus the sum of x. Where offsets differ, the lower 8 rows hold minus those instead."""
+    """A run of ones, whose product with x is its sum. Where offsets differ, the lower 8 rows hold those instead."""
     LAYOUT: gl.constexpr = lane_layout(T, gl.num_warps(), 1)
-    ones = gl.full([gl.num_warps(), 16, 4], power_of_two(-1, DTYPE), gl.uint32, LAYOUT)
+    ones = gl.full([gl.num_warps(), 16, 4], power_of_two(1, DTYPE), gl.uint32, LAYOUT)
     pairs = ()
     for i in gl.static_range(4):
         if TOGETHER > 1:
-            offsets = gl.full_like(ones, power_of_two(-offset(BITS, DTYPE, TOGETHER, i % TOGETHER), DTYPE))
+            offsets = gl.full_like(ones, power_of_two(offset(BITS, DTYPE, TOGETHER, i % TOGETHER), DTYPE))
             pairs += (gl.where(axis(16, 1, LAYOUT) < 8, ones, offsets),)
         else:
             pairs += (ones,)
@@ -97,6 +97,7 @@ def packed_multiply_add(
     xs = ()
     for run in gl.static_range(4):
         xs += (_as_operand(runs[run], 1, ACC, T),)
+    # Only NVIDIA's layout gives a thread two rows of the sums, and so both kinds.
     TOGETHER: gl.constexpr = 2 if BITS <= 3 and T.backend == "cuda" else 1
     factors = _as_operand(_sum_factors(BITS, DTYPE, TOGETHER, T), 0, ACC, T)
     for group in gl.static_range(4 // RUNS):
@@ -115,8 +116,8 @@ def packed_multiply_add(
                     w = _as_operand(unpack_run(tiles[i][0], run, digit, DTYPE, TOGETHER, T), 0, ACC, T)
                     products = multiply_add(w, xs[run], products, DTYPE, DTYPE, T)
             if TOGETHER > 1:
-                products += offsets
-            scale, zero = scale_and_zero(tiles[i][1][group], offset(BITS, DTYPE) * (TOGETHER == 1), T)
-            terms += (scale * (products + zero * sums),)
+                products -= offsets
+            scale, shift = scale_and_shift(tiles[i][1][group], offset(BITS, DTYPE) * (TOGETHER == 1), T)
+            terms += (scale * (products + shift * sums),)
         acc += gl.convert_layout(_stack(terms), ACC, assert_trivial=True)
     return acc

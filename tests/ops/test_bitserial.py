@@ -162,9 +162,9 @@ def test_empty_inputs(device, m, n, k):
         assert_equal(sk.bitserial_dense(data, stored, 2, 2), torch.zeros(m, n, dtype=torch.int32))
 
 
-def test_many_rows_take_a_wide_tile(gpu, guarded):
+def test_many_rows_on_the_widest_tile(gpu, guarded):
     data, weight = values(4, 2000, 128, device=gpu), values(4, 250, 128, device=gpu)
-    with force(vendor=False), sk.record_paths() as routes:
+    with force(variant=devices.gpu_of(gpu).manifest.only("bitserial_dense", rows=64).name), sk.record_paths() as routes:
         result = sk.bitserial_dense(data, weight, 4, 4)
     assert torch.equal(result.cpu().long(), product(data, weight, 4, 4))
     assert all("rows64" in route.detail for route in routes)

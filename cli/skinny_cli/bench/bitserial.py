@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from typing import Any
-from unittest import mock
 
 import torch
 from rich.progress import track
@@ -13,7 +12,7 @@ from .gemm import SHAPES
 
 NARROW = ((1, 1), (2, 1), (2, 2))  # data bits and weight bits
 WIDE = ((4, 4), (8, 2), (8, 8))
-ROW_COUNTS = (1, 8, 64, 256)
+ROW_COUNTS = (1, 8, 64)
 DESIGNS = ("popcount", "unpack")
 _FEWEST_ROWS = 32  # `torch._int_mm` refuses 16 and fewer
 
@@ -75,9 +74,6 @@ def _measure(bench: Bench, n: int, k: int, bits: tuple[int, int], peer: dict[int
         row["no PDL"], row["mixed"] = time(m, pdl=False)[1], time(m, mixed=True)[1]
         times = dict(time(m, variant=name, vendor=False) for name in labels)
         row |= {design: min(t for label, t in times.items() if label.startswith(design)) for design in DESIGNS}
-        if m > 64:
-            with mock.patch.object(bench.part("ops.bitserial"), "vendor_is_faster", lambda *args: True):
-                times["vendor"] = time(m)[1]
         row["over best"] = row["ours"] / min(times.values())
         yield row | times
 

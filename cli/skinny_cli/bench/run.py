@@ -34,6 +34,7 @@ SUITES = {
     "bitserial": bitserial_suite,
     "interfaces": interfaces_suite,
 }
+_WITHOUT_FP8 = ("host", "lowbit", "bitserial")
 
 
 def table(title: str, rows: list[Row]) -> Table:
@@ -54,6 +55,9 @@ def run(suites: list[str], file: Path | None) -> dict[str, Any]:
     console, kernel = Console(width=180), exported_kernel()
     with mock.patch.dict(os.environ, SKINNY_KERNELS_STRICT="1"), torch.no_grad():
         bench = Bench(kernel)
+        gpu = bench.part("runtime.devices").gpu_of(bench.device)
+        if not (gpu and gpu.manifest.select(weight="fp8")) and set(suites) - set(_WITHOUT_FP8):
+            raise ValueError(f"There are no FP8 kernels for this GPU, so it can only run: {', '.join(_WITHOUT_FP8)}")
         system = {"GPU": torch.cuda.get_device_name(), "torch": torch.__version__, "build": kernel.__name__}
         figures: dict[str, Any] = system | {"read ceiling, TB/s": bench.ceiling / 1e6}
         console.print(table("Times are in microseconds, except for `generate`.", [figures]))

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .activation import silu_mul_fp8
 from .checks import check_scale, check_tensor, check_writable
-from .gemm import linear_add
+from .gemm_add import linear_add
 from .norm import rms_norm, rms_norm_fp8
 
 

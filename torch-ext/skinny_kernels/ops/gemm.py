@@ -1,4 +1,4 @@
-"""The skinny GEMM of one weight, as ops that return its result or add it to a tensor."""
+"""The skinny GEMM of one weight, as an op that returns its result."""
 
 from collections.abc import Hashable
 from typing import Any
@@ -20,10 +20,9 @@ from .checks import (
     check_scale,
     check_shape,
     check_tensor,
-    check_writable,
 )
 from .dispatch import PLAIN, needs_gradient, register
-from .linear_plan import LONG, MOST_ROWS, Plan, plan_linear
+from .linear_plan import Plan, plan_linear
 
 
 def _result_dtype(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None) -> torch.dtype:
@@ -34,7 +33,7 @@ def _result_dtype(x: Tensor, bias: Tensor | None, out_dtype: torch.dtype | None)
     return torch.float16 if bias is not None and bias.dtype == torch.float16 else torch.bfloat16
 
 
-def _check_operands(x_name: str, x: Tensor, name: str, weight: Tensor, split_k: int | None) -> None:
+def check_operands(x_name: str, x: Tensor, name: str, weight: Tensor, split_k: int | None) -> None:
     check_rows(x_name, x, fp8=True)
     check_tensor(name, weight, x.device)
     if weight.dtype in FP8_LIMITS:
@@ -65,7 +64,7 @@ def check_gemm(
     static_weight: bool,
     split_k: int | None,
 ) -> None:
-    _check_operands("x", x, "weight", weight, split_k)
+    check_operands("x", x, "weight", weight, split_k)
     for name, tensor, scale in (("x", x, x_scale), ("weight", weight, weight_scale)):
         if tensor.dtype in FP8_LIMITS and scale is None:
             raise ValueError(f"{name} is FP8, so {name}_scale is needed; pass the scale that it was quantised with")
@@ -99,7 +98,7 @@ def real_values(tensor: Tensor, scale: Tensor | None, dtype: torch.dtype, block_
     return tensor.to(dtype) * scale.repeat_interleave(128, -1)[..., : tensor.shape[-1]]
 
 
-def _reference(
+def reference_gemm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -128,7 +127,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=_result_dtype(x, bias, args[2]))
 
 
-def _run(
+def run_gemm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -168,11 +167,11 @@ def _run(
         x, weight, bias, x_scale, weight_scale, output = (
             layout.dense_copy(t) if i in copies else t for i, t in enumerate(tensors)
         )
-        return _run(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k, output)
+        return run_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k, output)
     if launch is None and vendor is None:
         if x.numel() and weight.numel():
             take(route, x.device)
-        return _reference(x, weight, addend(output, bias), x_scale, weight_scale, out_dtype)
+        return reference_gemm(x, weight, addend(output, bias), x_scale, weight_scale, out_dtype)
     if recorders:
         take(route, x.device)
     if vendor is not None:
@@ -194,8 +193,8 @@ _op = register(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? x_scale, Tensor? weight_scale,"
     " ScalarType? out_dtype, bool static_weight, int? split_k) -> Tensor",
     check=check_gemm,
-    run=_run,
-    reference=_reference,
+    run=run_gemm,
+    reference=reference_gemm,
     fake=_fake,
 )
 
@@ -234,106 +233,3 @@ def gemm(
         except RuntimeError:
             pass  # a mistake, which the op names; or a tensor inside `vmap`, which has no address
     return _op(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
-
-
-def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
-    _check_operands("skinny_a", skinny_a, "b.t()", weight, split_k)
-    if skinny_a.dtype not in FP8_LIMITS:
-        raise TypeError(
-            f"skinny_a is {skinny_a.dtype}, but it must be FP8; quantise it with quantize_fp8, or call linear"
-        )
-    check_scale("scale_tensor", scale_tensor, skinny_a.device, skinny_a.shape[:-1])
-    check_tensor("output", output, skinny_a.device)
-    check_rows("output", output)
-    check_shape("output", output, (*skinny_a.shape[:-1], weight.shape[0]))
-    check_writable("output", output)
-
-
-def _reference_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
-    output.copy_(_reference(x, weight, output, scale, None, output.dtype))
-
-
-def _run_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
-    _check_add(x, weight, output, scale, split_k)
-    write_back(output, _run(x, weight, None, scale, None, output.dtype, False, split_k, output))
-
-
-def write_back(output: Tensor, result: Tensor) -> None:
-    if result is output:
-        torch._C._increment_version((output,))
-    else:
-        output.copy_(result)
-
-
-# output += scale_tensor * (skinny_a @ weight.T), with one rounding.
-linear_add = register(
-    "linear_add(Tensor skinny_a, Tensor weight, Tensor(a!) output, Tensor scale_tensor, int? split_k) -> ()",
-    check=_check_add,
-    run=_run_add,
-    reference=_reference_add,
-    fake=lambda *args: None,
-)
-
-
-def _check_residual(x: Tensor, weight: Tensor, residual: Tensor, *args: Any) -> None:
-    bias, x_scale, weight_scale, static_weight, split_k = args
-    check_gemm(x, weight, None, x_scale, weight_scale, None, static_weight, split_k)
-    check_residual(x, weight.shape[0], residual, bias)
-
-
-def check_residual(x: Tensor, n: int, residual: Tensor, bias: Tensor | None) -> None:
-    check_tensor("residual", residual, x.device)
-    check_rows("residual", residual)
-    check_result(x, n, bias, residual.dtype)
-    check_shape("residual", residual, (*x.shape[:-1], n))
-    check_writable("residual", residual)
-
-
-def _reference_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
-    # Autograd keeps x, which may be the residual itself.
-    residual.copy_(_reference(x.clone(), weight, addend(residual, bias), args[0], args[1], residual.dtype))
-
-
-_APART, _IN_VENDOR = Plan(LONG), Plan(LONG)  # for many rows: an add after the GEMM, or in torch's
-
-
-def _plan_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> Plan:
-    _check_residual(x, weight, residual, bias, *args)
-    x_scale, weight_scale, static_weight, split_k = args
-    few = residual.numel() <= MOST_ROWS * len(weight)
-    options = x_scale, weight_scale, residual.dtype, static_weight, split_k
-    plan = plan_linear(x, weight, bias, *options, residual if few else None)
-    if few:
-        return plan
-    plain = plan.route is LONG and bias is None and weight_scale is None and residual.is_contiguous()
-    return _IN_VENDOR if plain else _APART
-
-
-def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
-    x_scale, weight_scale, static_weight, split_k = args
-    key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), static_weight, split_k)
-    plan: Plan | None = plans.get(key) or remember(key, _plan_residual(x, weight, residual, bias, *args))
-    options = x_scale, weight_scale, residual.dtype, static_weight, split_k
-    if plan is _APART:
-        residual.add_(gemm(x, weight, bias, *options))
-        return
-    if x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
-        x, plan = x.clone(), plan if plan is _IN_VENDOR else None  # one block may write it while another still reads it
-    if plan is not _IN_VENDOR:
-        write_back(residual, _run(x, weight, bias, *options, residual, plan))
-        return
-    if recorders:
-        take(LONG, x.device)
-    if x.dim() > 2:
-        x, residual = x.flatten(0, -2), residual.flatten(0, -2)
-    residual.addmm_(x, weight.t())
-
-
-linear_residual = register(
-    "linear_residual(Tensor x, Tensor weight, Tensor(a!) residual, Tensor? bias, Tensor? x_scale,"
-    " Tensor? weight_scale, bool static_weight, int? split_k) -> ()",
-    check=_check_residual,
-    run=_run_residual,
-    reference=_reference_residual,
-    fake=lambda *args: None,
-)

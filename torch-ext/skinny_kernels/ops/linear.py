@@ -6,7 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .gemm import check_split_k, gemm, linear_residual
+from .gemm import check_split_k, gemm
+from .gemm_add import linear_residual
 from .linear_fused import Parts, check_fused, check_fusion, composed, gated, linear_fused
 from .linear_packed import linear_packed, linear_packed_residual
 from .norm import rms_norm

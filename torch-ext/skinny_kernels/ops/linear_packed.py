@@ -10,7 +10,8 @@ from ..runtime.plans import plans, remember, signature
 from . import layout, packing
 from .checks import check_rows, check_tensor
 from .dispatch import register
-from .gemm import addend, check_residual, check_result, write_back
+from .gemm import addend, check_result
+from .gemm_add import check_residual, shares_memory, write_back
 from .linear_fused import check_fusion, gated
 from .linear_plan import MOST_ROWS
 from .norm import rms_norm
@@ -120,8 +121,8 @@ def _run_residual(*args: Any) -> None:
     if residual.numel() > MOST_ROWS * call.sizes[0]:
         residual.add_(_run(call)[0])
         return
-    if call.x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr():
-        call = call._replace(x=call.x.clone())  # one block may write the residual while another still reads x
+    if shares_memory(call.x, residual):
+        call = call._replace(x=call.x.clone())
     write_back(residual, _run(call, residual.contiguous())[0])
 
 

@@ -80,18 +80,22 @@ def plan_packed(c: Call, accumulate: bool) -> Plan:
         return _fallback("the weight's words are not one run of memory that starts on a multiple of 16 bytes")
 
     listed = gpu.manifest.select(dtype=layout.KERNEL_DTYPES[c.x.dtype], weight=f"int{c.bits}")
-    usable = [v for v in listed if v.params["group"] <= c.group_size and (v.params["block_n"] > 16 or not c.swiglu)]
-    if c.norm_weight is None:
-        usable = [v for v in usable if not v.params["norm"]]
-    else:
-        usable = [v for v in usable if v.params["norm"] and m <= v.params["block_m"]]
+    folds = c.norm_weight is not None and c.k % 8 == 0 and layout.rows_aligned(c.norm_weight)
+    usable = [
+        v
+        for v in listed
+        if v.params["group"] <= c.group_size
+        and (v.params["block_n"] > 16 or not c.swiglu)
+        and (not v.params["norm"] or (folds and m <= v.params["block_m"]))
+    ]
+    variant = choose_packed(gpu, usable, m, c.widths(), c.k, c.swiglu)
     apart = (len(parts) > 1 or c.swiglu) and (
         m > MOST_ROWS
         or min(c.sizes) == 0
         or len({None if bias is None else bias.dtype for _, _, bias, _ in parts}) > 1
         or (c.swiglu and len(parts) == 1 and c.widths()[0] % packing.TILE > 0)
     )
-    if c.norm_weight is not None and (apart or not usable or c.k % 8 or not layout.rows_aligned(c.norm_weight)):
+    if c.norm_weight is not None and (apart or not variant.params["norm"]):
         return Plan("norm")
     if apart:
         return Plan("apart")
@@ -101,7 +105,6 @@ def plan_packed(c: Call, accumulate: bool) -> Plan:
     if m > MOST_ROWS and linear_vendor.can_dequantize(c.x, c.bias_0, c.dtype()):
         slices = packed_slices(gpu, c.data_0, (c.sizes[0], c.k), c.group_size, c.x.dtype, workspace_cap())
         return Plan("vendor", SLICED, linear_vendor.Dequantizing(c.x, c.x.dtype, slices))
-    variant = choose_packed(gpu, usable, m, c.widths(), c.k, c.swiglu)
     return _launch(gpu, variant, c, accumulate)
 
 

@@ -83,7 +83,8 @@ def vendor_is_faster(gpu: Gpu, tiling: Tiling, m: int, n: int, k_bytes: int) -> 
     if m <= _MOST_ROWS or not forced.vendor or forced.variant == tiling.variant.name:
         return False
     k = 8 * k_bytes
-    # Assumed: ten launches, bytes made at a tenth of memory's speed, six passes over the sums, and half the peak rate.
+    # Ten launches, bytes made at a tenth of memory's speed, six passes over the sums, and half the peak rate.
     moved, products = 10 * (m + n) * k + 24 * m * n, m * n * k
     estimate = 20 + (moved / gpu.manifest.bandwidth + products / 2e6) / gpu.units
-    return estimate < _microseconds(gpu, tiling, m, n, k_bytes)
+    # With so many blocks, instructions and waits overlap more than the kernels' estimate has it.
+    return estimate < 0.7 * _microseconds(gpu, tiling, m, n, k_bytes)

@@ -1,6 +1,5 @@
-"""Which variant runs a GEMM on integer weights."""
+"""Which variant runs a GEMM on integer weights. The estimate is fitted to an H100, and assumed for the others."""
 
-import math
 from collections.abc import Sequence
 
 from .devices import Gpu
@@ -8,19 +7,33 @@ from .launch import ceil_div
 from .manifest import Variant
 from .plans import forced
 
+_SIMDS, _CYCLES_A_MICROSECOND = 4, 1800
+
+
+def _microseconds(gpu: Gpu, variant: Variant, m: int, rows: Sequence[int], k: int, halves: int) -> float:
+    """On the busiest compute unit, whose instructions, waits for memory and bandwidth overlap in part."""
+    v, facts = variant.params, gpu.manifest
+    bits, tiles, latency = int(v["weight"].removeprefix("int")), v["block_n"] / 16, facts.latency
+    blocks = sum(ceil_div(n * halves, v["block_n"]) for n in rows) * ceil_div(m, v["block_m"])
+    per_unit, steps = ceil_div(blocks, gpu.units), ceil_div(k, 128 * v["warps"])
+    # A warp's cycles for a step: unpacking; then, for each 8 rows of x, products, scales, sums, and the norm.
+    for_rows = tiles * (47 + 12 * 128 / v["group"]) + 21 + 101 * v["norm"]
+    cycles = tiles * (58 + 13 * bits) + v["block_m"] / 8 * for_rows
+    work = per_unit * v["warps"] / _SIMDS * (115 + steps * cycles) / _CYCLES_A_MICROSECOND
+    waits = ceil_div(per_unit, variant.blocks_per_unit) * (0.81 + 0.92 * steps / v["depth"] ** 0.76) * latency
+    floor = sum(rows) * halves * k * (bits + 0.25) / 8 / (facts.bandwidth * gpu.units)
+    # A block that fills its compute unit cannot start while the one before it ends.
+    starts = 0.47 * latency * per_unit * (variant.blocks_per_unit == 1)
+    return float((work**3 + waits**3 + floor**3) ** (1 / 3) + starts)
+
 
 def choose_packed(gpu: Gpu, variants: list[Variant], m: int, sizes: Sequence[int], k: int, swiglu: bool) -> Variant:
-    """For results of `sizes` columns, among variants that all give them."""
+    """For results of `sizes` columns. If some of the variants fold in a norm, the others need it run first."""
+    folding = any(variant.params["norm"] for variant in variants)
+    norm_launch = gpu.manifest.latency * (0.85 if gpu.manifest.pdl and forced.pdl else 2)
 
     def microseconds(variant: Variant) -> float:
-        """On the busiest compute unit. It counts instructions and round trips to memory, and is fitted to no GPU."""
-        v = variant.params
-        blocks = sum(ceil_div(n, v["block_n"] >> swiglu) for n in sizes) * ceil_div(m, v["block_m"])
-        per_unit, steps = ceil_div(blocks, gpu.units), ceil_div(k, 128 * v["warps"])
-        # Cycles for 128 columns: unpacking the weights; multiplying them and applying scales; loading and summing x.
-        cycles = v["block_n"] * (1.2 + v["block_m"] / 32 * (2 + 128 / v["group"])) + 2 * v["block_m"]
-        work = per_unit * steps * v["warps"] * cycles / 1800
-        waits = ceil_div(per_unit, variant.blocks_per_unit) * ceil_div(steps, v["depth"]) * gpu.manifest.latency
-        return math.hypot(work, waits)
+        apart = folding and not variant.params["norm"]
+        return _microseconds(gpu, variant, m, sizes, k, 1 + swiglu) + norm_launch * apart
 
     return min([variant for variant in variants if variant.name == forced.variant] or variants, key=microseconds)

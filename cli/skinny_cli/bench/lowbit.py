@@ -21,7 +21,8 @@ CASES += [(bits, (1, 8), "Humming", 1.0) for bits in (3, 5, 6, 8)]
 
 def _time(bench: Bench, name: str, layers: Sequence[Layer], x: Tensor, real: Tensor, size: int) -> float:
     exact = x.float() @ real.t()
-    require_right(name, ((layers[0](x) - exact).norm() / exact.norm()).item() / 0.03)  # a peer sums in 16 bits
+    allowed = 0.1 if name == "GemLite" else 0.01  # it sums in 16 bits
+    require_right(name, ((layers[0](x) - exact).norm() / exact.norm()).item() / allowed)
     calls = bench.timing.calls_for(len(layers), size)
     return bench.timing.graph_time(lambda turn: layers[turn % len(layers)](x), calls, 3)
 

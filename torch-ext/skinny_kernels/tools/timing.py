@@ -20,7 +20,10 @@ def capture(call: Callable[[int], object], calls: int) -> torch.cuda.CUDAGraph:
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         call(0)  # libraries set themselves up for each stream
-        # Not `torch.cuda.graph`, which empties the allocator's cache each time.
+        # The memory of dropped graphs stays cached, and a capture that runs short cannot free it. `torch.cuda.graph`
+        # empties the cache each time, which is slow.
+        if torch.cuda.memory_reserved() - torch.cuda.memory_allocated() > torch.cuda.mem_get_info()[0]:
+            torch.cuda.empty_cache()
         graph.capture_begin()
         try:
             for turn in range(calls):

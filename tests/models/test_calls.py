@@ -187,3 +187,18 @@ def test_a_cache_leaves_inference_mode(references):
         return call(model, PROMPTS[:, 1:2], cache).logits
 
     torch.testing.assert_close(*map(run, pair()), **CLOSE)
+
+
+def test_a_step_follows_a_new_view_of_a_weight(gpu, may_fall_back):
+    """The address and the version stay as they were."""
+    _, ours = pair("llama", gpu, torch.bfloat16)
+    cache = cache_of(call(ours, PROMPTS))[1]
+
+    def step(model):
+        return call(model, PROMPTS[:, :1], copy.deepcopy(cache)).logits
+
+    before, weight = step(ours), ours.model.layers[0].mlp.down_proj.weight
+    weight.data = weight.data.view(weight.shape[::-1]).t()
+    viewed = step(ours)
+    weight.data = weight.data.contiguous()
+    assert (viewed - step(ours)).norm() < (viewed - before).norm() / 10

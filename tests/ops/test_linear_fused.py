@@ -121,8 +121,9 @@ def test_residual(device, guarded, rows, n, k, dtype, layout, biased, split_k):
     product = x.double() @ weight.double().t() + (bias if biased else 0)
     exact, version = residual + product, residual._version
     assert sk.linear(x, weight, bias, residual=residual, split_k=split_k) is residual and residual._version > version
-    rounds_twice = rows == (70,) or devices.gpu_of(device) is None
-    assert_rounded(residual, exact, 2**-14 * k**0.5 / 16 + rounds_twice * 2**-7 * (product.abs() + 1))
+    on_torch = rows == (70,) or devices.gpu_of(device) is None
+    typical = k**0.5 / 16  # of a sum. torch rounds the product before the add, and cuBLAS its partial sums too.
+    assert_rounded(residual, exact, 2**-14 * typical + on_torch * 2**-7 * (product.abs() + 1 + 2 * typical))
 
 
 def test_the_residual_may_be_x(gpu):

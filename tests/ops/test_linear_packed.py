@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 
 import skinny_kernels as sk
 from skinny_kernels._ops import ops
+from skinny_kernels.runtime import devices
+from skinny_kernels.runtime.plans import force
 
 from ..support import assert_rounded, gemm_noise, halves, laid_out, layouts, leading, paths, randn
 from .test_linear_fused import assert_fused, forms, norm
@@ -78,7 +80,8 @@ def test_fused(device, guarded, rows, form, k, bits, group_size, dtype, layout, 
 def test_every_width_fuses_into_one_launch(gpu, bits, sizes, swiglu):
     x, gain, biases = randn(8, 576, device=gpu), randn(576, device=gpu), [randn(n, device=gpu) / 4 for n in sizes]
     weights, values = zip(*(make(n, 576, bits, 128, gpu) for n in sizes), strict=True)
-    with sk.record_paths() as routes:
+    folding = devices.gpu_of(gpu).manifest.only("gemm_packed", weight=f"int{bits}", norm=True)
+    with force(variant=folding.name), sk.record_paths() as routes:
         result = sk.linear(x, weights, biases, norm_weight=gain, swiglu=swiglu)
     assert routes.total() == 1
     assert_fused(result, x, gain, values, biases, swiglu)

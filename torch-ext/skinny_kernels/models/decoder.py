@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from .. import layers
 from ..ops.attention import attention_op, has_kernel
 from ..ops.linear import Weight, linear
+from ..ops.linear_bound import bind
 from ..ops.linear_plan import MOST_ROWS
 from ..ops.norm import rms_norm
 from ..runtime import devices
@@ -193,7 +194,7 @@ class Decoder:
         self._require_match(module, "Linear")
         return self._plain(module.weight, self.dtype), module.bias, None
 
-    def _projection(self, modules: list[nn.Module], norm: Any = None) -> Callable[..., Any]:
+    def _projection(self, modules: list[Any], norm: Any = None) -> Callable[..., Any]:
         operands = [self._operands(module) for module in modules]
         weight, bias, scale = operands[0] if len(modules) == 1 else zip(*operands, strict=True)
         static = all(layers.is_static(module, given[0]) for module, given in zip(modules, operands, strict=True))
@@ -206,7 +207,11 @@ class Decoder:
                 return lambda x, **more: project(x.index_select(-1, columns), **more)
             normed = partial(rms_norm, weight=gain, eps=norm.variance_epsilon, static_weight=static)
             return lambda x, **more: project(normed(x).index_select(-1, columns), **more)
-        return project if gain is None else partial(project, norm_weight=gain, eps=norm.variance_epsilon)
+        eps = 0.0 if gain is None else norm.variance_epsilon
+        project = partial(project, norm_weight=gain, eps=eps)
+        if any(isinstance(module, QuantizedLinear) for module in modules):
+            return project
+        return bind(project, [(module.weight, module.bias) for module in modules], gain, eps, static)
 
     def _long_projection(self, modules: list[nn.Module], norm: Any = None) -> Callable[..., Any]:
         if any(isinstance(module, QuantizedLinear) for module in modules):

@@ -30,7 +30,7 @@ def needs_gradient(tensors: Sequence[Any]) -> bool:
     return torch.is_grad_enabled() and any(t is not None and t.requires_grad for t in tensors)
 
 
-def _can_run_directly(tensors: Sequence[Any]) -> bool:
+def can_run_directly(tensors: Sequence[Any]) -> bool:
     """Whether these are ordinary tensors, and nothing (a tracer, a mode, autograd) has to see the call."""
     if _len_torch_dispatch_stack() or _are_functorch_transforms_active() or _get_tracing_state():
         return False
@@ -87,7 +87,7 @@ def register(
 
         def autograd_kernel(*given: Any) -> Any:
             args = completed(given)
-            if _can_run_directly(args[:count]):
+            if can_run_directly(args[:count]):
                 return run(*args)
             if needs_gradient(args[:count]):
                 check(*args)
@@ -107,7 +107,7 @@ def register(
     def call(*args: Any) -> Any:
         # Dynamo guards, at every call, all that it traced. So it gets the bare op, which checks and differentiates too.
         if not is_dynamo_compiling():
-            if _can_run_directly(args[:count]):
+            if can_run_directly(args[:count]):
                 return run(*args)  # the dispatcher would cost as much as the launch
             check(*args)
             if needs_gradient(args[:count]):

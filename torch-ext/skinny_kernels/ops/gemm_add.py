@@ -1,5 +1,6 @@
 """The skinny GEMM of one weight, as ops that add its result to a tensor."""
 
+from collections.abc import Hashable
 from typing import Any
 
 import torch
@@ -91,9 +92,13 @@ def _plan_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | N
     return _IN_VENDOR if plain else _APART
 
 
-def _run_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
+def run_residual(
+    x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any, key: Hashable = None
+) -> None:
+    """A `key` is as for `run_fused`."""
     x_scale, weight_scale, static_weight, split_k = args
-    key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), static_weight, split_k)
+    if key is None:
+        key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), static_weight, split_k)
     plan = plans.get(key) or remember(key, _plan_residual(x, weight, residual, bias, *args))
     options = x_scale, weight_scale, residual.dtype, static_weight, split_k
     if plan is _APART:
@@ -115,7 +120,7 @@ linear_residual = register(
     "linear_residual(Tensor x, Tensor weight, Tensor(a!) residual, Tensor? bias, Tensor? x_scale,"
     " Tensor? weight_scale, bool static_weight, int? split_k) -> ()",
     check=_check_residual,
-    run=_run_residual,
+    run=run_residual,
     reference=_reference_residual,
     fake=lambda *args: None,
 )

@@ -4,7 +4,7 @@ The op's arguments are x, norm_weight, three weights, three biases, three weight
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -19,8 +19,8 @@ from .activation import silu_mul, silu_mul_apart
 from .checks import check_matches, check_rows
 from .dispatch import register
 from .fused_launch import FusedLaunch
-from .gemm import check_gemm, gemm
-from .linear_plan import within_reach
+from .gemm import check_gemm, gemm, run_gemm
+from .linear_plan import Plan, plan_linear, within_reach
 from .norm import check_norm, rms_norm
 
 Parts = Sequence[Tensor | None]
@@ -81,22 +81,35 @@ class _Plan(NamedTuple):
     route: Any = None
     launch: FusedLaunch | None = None  # None for the separate ops
     norm_first: bool = False  # as a launch of its own
+    gemms: Sequence[Plan] = ()  # of the separate ops, once they have run
 
 
-def _run(*args: Any) -> list[Tensor]:
-    key = ("fused", *map(signature, args[:11]), args[11:])
+def run_fused(*args: Any, key: Hashable = None) -> list[Tensor]:
+    """A `key` stands for the forms of all the arguments, and saves reading them."""
+    if key is None:
+        key = ("fused", *map(signature, args[:11]), args[11:])
     plan = plans.get(key)
     if plan is None:
         check_fused(*args)
         plan = remember(key, _plan(*args))
-    route, launch, norm_first = plan
-    if launch is None:
-        return composed(*args)
-    if norm_first:
-        return _run(rms_norm(args[0], args[1], args[11], static_weight=args[13]), None, *args[2:])
-    if recorders:
-        take(route, args[0].device)
-    return launch(args)
+    route, launch, norm_first, gemms = plan
+    x, norm_weight, eps, swiglu, static = args[0], args[1], *args[11:]
+    if launch is not None and not norm_first:
+        if recorders:
+            take(route, x.device)
+        return launch(args)
+    if norm_weight is not None:
+        x = rms_norm(x, norm_weight, eps, static_weight=static)
+    if launch is not None:
+        return run_fused(x, None, *args[2:])
+    if not gemms:
+        gemms = [plan_linear(x, w, b, None, scale, x.dtype, static, None, None) for w, b, scale in _parts(args[2:])]
+        remember(key, plan._replace(gemms=gemms))
+    ys = [
+        run_gemm(x, args[2 + i], args[5 + i], None, args[8 + i], None, static, None, None, each)
+        for i, each in enumerate(gemms)
+    ]
+    return gated(ys) if swiglu else ys
 
 
 def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
@@ -142,7 +155,7 @@ linear_fused = register(
     " Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, Tensor? scale_0, Tensor? scale_1, Tensor? scale_2,"
     " float eps, bool swiglu, bool static_weight) -> Tensor[]",
     check=check_fused,
-    run=_run,
+    run=run_fused,
     reference=composed,
     fake=_fake,
 )

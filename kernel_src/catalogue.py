@@ -46,24 +46,22 @@ def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fi
 
 
 # Tiles by the kind of GEMM: x and weight of one type with outer scales ("plain"); an FP8 weight with 16-bit x and
-# outer scales ("widening"); an FP8 weight with block scales, whose tiles serve the kind before it too.
+# outer scales ("widening"); an FP8 weight with block scales, whose tiles serve the kind before it too; more
+# of those for FP8 x; and 4-bit weights in groups of 128, for more rows than `gemm_packed` is quick at.
 HOPPER_TILES = {
     "plain": [
         direct(8, 16, warps=4, slice_bytes=256),
         direct(8, 16, warps=8, slice_bytes=256, fit=3),
-        direct(8, 16, warps=8, slice_bytes=256, depth=2),
         direct(8, 16, warps=16, slice_bytes=256),
         direct(8, 32, warps=8, slice_bytes=256),
         direct(8, 32, warps=4),
         direct(16, 16, warps=16),
         direct(16, 32, warps=4),
         staged(8, 16, depth=4),
-        staged(8, 32, depth=3, fit=3),
         staged(8, 32, depth=5),
         staged(8, 64, depth=6),
         staged(16, 16, depth=3),
         staged(16, 32, depth=4),
-        staged(16, 64, depth=3, fit=3),
         staged(16, 64, depth=5),
         staged(32, 32, depth=7, slice_bytes=128),
         staged(32, 32, depth=6, fit=1),
@@ -85,6 +83,8 @@ HOPPER_TILES = {
         early(16, warps=16, slice_bytes=256),
         early(32, warps=8),
         early(32, warps=16),
+        staged(32, 64, depth=3),
+        staged(64, 64, depth=4, slice_bytes=128),
     ],
     "blocks": [
         direct(8, 16, warps=4, depth=2),
@@ -96,13 +96,19 @@ HOPPER_TILES = {
         staged(16, 64, depth=4),
         staged(32, 64, depth=3),
         staged(64, 64, depth=4, slice_bytes=128),
-        staged(64, 128, depth=6, slice_bytes=128, fit=1),
+    ],
+    "fp8 blocks": [staged(64, 128, depth=6, slice_bytes=128, fit=1)],
+    "int4": [
+        staged(32, 64, depth=4, slice_bytes=128),
+        staged(64, 128, depth=4, slice_bytes=128, fit=1),
+        staged(64, 64, depth=5, slice_bytes=128, fit=1),
     ],
 }
 # The staged loop needs Hopper's warpgroup instruction, so tall direct tiles stand in for it.
 AMPERE_TILES = {
     "plain": [
         *(tile for tile in HOPPER_TILES["plain"] if tile.loop == "direct"),
+        direct(8, 16, warps=8, slice_bytes=256, depth=2),
         direct(16, 16, warps=8, depth=2),
         direct(16, 32, warps=8, depth=2),
         direct(32, 32, warps=4),
@@ -110,8 +116,6 @@ AMPERE_TILES = {
         direct(32, 64, warps=4),
         direct(64, 32, warps=4),
     ],
-    "widening": [],
-    "blocks": [],
 }
 # AMD has no staged loop: its compute units have 512 KB of registers and 64 KB of LDS, so the queue is in registers.
 _AMD_COMMON = [
@@ -132,7 +136,6 @@ AMD_TILES = {
         direct(32, 64, warps=4),
         direct(64, 64, warps=4),
     ],
-    "widening": [],
     "blocks": _AMD_COMMON,
 }
 # For `gemm_fused`, by x's type and the weight's: tiles without SwiGLU, and with it, which take 16 rows of each weight.
@@ -144,7 +147,10 @@ _HOPPER_GATED_FP8 = [direct(8, 32, warps=4), direct(8, 32, warps=8)]
 NVIDIA_FUSED_TILES = {
     ("bf16", "bf16"): _NVIDIA_FUSED_16,
     ("fp16", "fp16"): _NVIDIA_FUSED_16,
-    ("bf16", "fp8"): ([early(16, warps=8), direct(8, 16, warps=8)], _HOPPER_GATED_FP8),
+    ("bf16", "fp8"): (
+        [early(16, warps=8), direct(8, 16, warps=8)],
+        [*_HOPPER_GATED_FP8, early(32, warps=4, slice_bytes=256, fit=2)],
+    ),
     ("fp16", "fp8"): ([direct(8, 16, warps=8)], _HOPPER_GATED_FP8),
 }
 _AMD_FUSED = (
@@ -167,10 +173,12 @@ def _gemms(target: Target) -> Iterator[Variant]:
     formats = [(dtype, dtype, "outer", "plain") for dtype in (*HALVES, "fp8")]
     formats += [(dtype, "fp8", "outer", "widening") for dtype in HALVES]
     formats += [(dtype, "fp8", "blocks", "blocks") for dtype in (*HALVES, "fp8")]
+    formats += [("fp8", "fp8", "blocks", "fp8 blocks"), *((dtype, "int4", "blocks", "int4") for dtype in HALVES)]
     for dtype, weight, scales, kind in formats:
+        listed = tiles.get(kind, [])[: 2 if (dtype, kind) == ("fp16", "int4") else None]  # for the budget
         # Widening to fp16 is a quarter of the work of widening to bf16, and not worth doing early.
-        plain = [t._replace(loop="direct") if t.loop == "early" else t for t in tiles[kind]]
-        for tile in {t[:-1]: t for t in plain}.values() if dtype == "fp16" else tiles[kind]:
+        plain = [t._replace(loop="direct") if t.loop == "early" else t for t in listed]
+        for tile in {t[:-1]: t for t in plain}.values() if dtype == "fp16" else listed:
             yield _gemm(gemm_skinny, tile, DTYPE=dtype, WEIGHT=weight, SCALES=scales)
 
 
@@ -219,7 +227,7 @@ def _row_kernels(target: Target) -> Iterator[Variant]:
         norms += [RowTile("row", 2048, 256, cluster=4), RowTile("row", 2048, 256, cluster=8)]
         rows += [RowTile("row", 2048, 256, cluster=8), RowTile("row", 4096, 512, cluster=8)]
     for op, fp8, tiles in (
-        ("norm", False, [*norms, RowTile("row", 128, 128, rows=8)]),  # the last is for attention heads
+        ("norm", False, [*norms, RowTile("row", 8192, 512), RowTile("row", 128, 128, rows=8)]),  # 128 is for heads
         ("norm", True, norms),
         ("silu_mul", False, pieces),
         ("silu_mul", True, pieces + rows),

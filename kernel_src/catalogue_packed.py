@@ -34,7 +34,7 @@ def _nvidia_tiles(bits: int, folds: bool) -> Iterator[Tile]:
     if folds and bits > 3:
         yield Tile(8, 16, 1, 2, block_n=16) if bits == 4 else Tile(8, 8, 2, 2, block_n=16)
     if folds and bits == 4:
-        yield from (Tile(16, 4, 1, 4), Tile(16, 8, 2, 1), Tile(32, 4, 1, 2), Tile(8, 8, 1, 2, group=32))
+        yield from (Tile(16, 4, 1, 4), Tile(16, 8, 2, 1), Tile(8, 8, 1, 2, group=32))
 
 
 def _amd_tiles(bits: int, folds: bool) -> Iterator[Tile]:

@@ -23,6 +23,7 @@ class Epilogue(NamedTuple):
     weight_scales: tl.tuple
     end_m: tl.tensor  # where this block's rows and columns end
     end_n: tl.tensor
+    bias_stride: tl.tuple  # one number, from row to row; or () where all rows have the same bias
 
 
 @triton.jit
@@ -34,6 +35,8 @@ def load_terms(e: tl.tuple, row: tl.tensor, column: tl.tensor, SCALED: tl.conste
         if len(e.x_scales) > 0:
             x_scale = load_scale(e.x_scales.pointer, row * e.x_scales.stride, row < e.end_m, T)
         weight_scale = load_scale(e.weight_scales.pointer, column * e.weight_scales.stride, inside, T)
+    if len(e.bias_stride) > 0:
+        column, inside = column + row * e.bias_stride[0], inside & (row < e.end_m)
     as16, as32 = e.bias.to(tl.pointer_type(tl.uint16)) + column, e.bias.to(tl.pointer_type(tl.float32)) + column
     if T.backend == "hip":
         # After an `if`, LLVM would wait for all the weights in flight.

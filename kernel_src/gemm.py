@@ -11,6 +11,7 @@ from .fp8 import fp8_type
 from .gemm_direct import direct_loop
 from .gemm_staged import staged_loop
 from .hopper import release_next_kernel, wait_for_earlier_kernels
+from .packed import packing
 from .scales import Scales
 
 
@@ -30,6 +31,12 @@ class Tile(NamedTuple):
     depth: gl.tensor  # how many elements along K
     static_weight: gl.tensor
     starts_early: gl.tensor  # whether it may be running before earlier kernels end
+
+
+@gluon.jit
+def _elements(size: gl.tensor, BITS: gl.constexpr) -> gl.tensor:
+    """In `size` bytes."""
+    return size >> 1 if BITS == 16 else size * (8 // BITS)
 
 
 @gluon.jit
@@ -54,6 +61,7 @@ def gemm_skinny(
     weight_scale_stride: abi.Int,
     weight_scale_k_stride: abi.Int,
     weight_scale_shift: abi.Int,
+    bias_stride: abi.Int8x,
     bias_kind: abi.Int,
     out_kind: abi.Int,
     accumulate: abi.Int,
@@ -73,36 +81,44 @@ def gemm_skinny(
     A block takes `block_rows` rows of the weight, at most BLOCK_N: any number, so that the blocks can fill the
     GPU evenly. Sizes along K are in bytes of the weight, and the strides of x and the weight are in bytes.
     `first_wave` is how many N tiles the GPU holds at once. With several splits, `out` is fp32 (splits, m, n).
+    Tiles of up to 16 rows have the registers for a bias that differs by row; taller ones ignore `bias_stride`.
 
-    x is of DTYPE, and so is the weight, unless WEIGHT is "fp8". SCALES says where scales are applied:
+    x is of DTYPE, and so is the weight, unless WEIGHT is "fp8". The staged loop also takes "int4" in whole tiles of 16
+    rows, with a sixteenth of a tile as the stride, and with groups of 128 as block scales.
+
+    SCALES says where scales are applied:
 
     outer   once, to the sums: one per row of x and of the weight
     blocks  to each 128 elements along K, which must be one slice of the direct loop
     """
     release_next_kernel(T)
-    W_SHIFT: gl.constexpr = 0 if WEIGHT == "fp8" else 1
+    W_DTYPE: gl.constexpr = fp8_type(T) if WEIGHT == "fp8" else packing(WEIGHT, 128) if WEIGHT == "int4" else DTYPE
+    W_BITS: gl.constexpr = W_DTYPE.primitive_bitwidth
     if LOOP == "staged":
         # Its large tiles need wide stores. The runtime promises multiples of 8; this tells the compiler.
         n, block_rows, out_stride = (n >> 3) * 8, (block_rows >> 3) * 8, (out_stride >> 3) * 8
     first_n, first_m = gl.program_id(0) * block_rows, gl.program_id(1) * BLOCK_M
     end_n = gl.minimum(first_n + block_rows, n)
     start = gl.program_id(2) * split_bytes
-    x_start = (start >> W_SHIFT) * (DTYPE.primitive_bitwidth // 8)
+    first_k = _elements(start, W_BITS)
+    x_start, w_start = first_k * (DTYPE.primitive_bitwidth // 8), start * 16 if W_BITS == 4 else start
     tile = Tile(
         Operand(x + first_m * x_stride + x_start, x_stride, first_m, m - first_m),
-        Operand(weight + first_n * weight_stride + start, weight_stride, first_n, end_n - first_n),
-        start >> W_SHIFT,
-        gl.minimum(split_bytes, k_bytes - start) >> W_SHIFT,
+        Operand(weight + first_n * weight_stride + w_start, weight_stride, first_n, end_n - first_n),
+        first_k,
+        _elements(gl.minimum(split_bytes, k_bytes - start), W_BITS),
         static_weight,
         gl.program_id(0) < first_wave,
     )
     x_scales = Scales(x_scale, x_scale_stride, x_scale_k_stride, 0)
     weight_scales = Scales(weight_scale, weight_scale_stride, weight_scale_k_stride, weight_scale_shift)
     out += gl.program_id(2) * m * n * 4
-    epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, x_scales, weight_scales, m, end_n)
-    W_DTYPE: gl.constexpr = fp8_type(T) if WEIGHT == "fp8" else DTYPE
+    terms = bias, bias_kind, x_scales, weight_scales
+    epilogue = Epilogue(
+        out, out_stride, out_kind, accumulate, *terms, m, end_n, (bias_stride,) if BLOCK_M <= 16 else ()
+    )
     BLOCKS: gl.constexpr = SCALES == "blocks"
-    SLICE: gl.constexpr = SLICE_BYTES >> W_SHIFT
+    SLICE: gl.constexpr = SLICE_BYTES * 8 // W_BITS
     if LOOP == "staged":
         staged_loop(tile, epilogue, T, DTYPE, W_DTYPE, BLOCKS, BLOCK_M, BLOCK_N, SLICE, DEPTH)
     else:
@@ -133,7 +149,7 @@ def sum_splits(
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [T.warp_size], [gl.num_warps()], [0])
     column = gl.program_id(0) * BLOCK_N + gl.arange(0, BLOCK_N, LAYOUT)
     at = partials.to(gl.pointer_type(gl.float32)) + row * n + column
-    epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, (), (), m, n)
+    epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, (), (), m, n, ())
     wait_for_earlier_kernels(T)
     terms = load_terms(epilogue, row, column, False, T)
     acc = gl.zeros([BLOCK_N], gl.float32, LAYOUT)

@@ -80,14 +80,14 @@ def gemm_fused(
     end_n = gl.minimum(first_n + block_rows, n)
     rows = Operand(weight + first_n * weight_stride, weight_stride, first_n, end_n - first_n)
     tile = Tile(Operand(x, x_stride, 0, m), rows, 0, k, static_weight, index < first_wave)
-    epilogue = Epilogue(out, n, (), (), bias, bias_kind, (), Scales(scale, scale_stride, 0, 0), m, end_n)
+    epilogue = Epilogue(out, n, (), (), bias, bias_kind, (), Scales(scale, scale_stride, 0, 0), m, end_n, ())
     norm, up = (), ()
     if NORM:
         norm = Norm(Operand(gain, 0, 0, 1), eps)
     if SWIGLU:
         up = (
             Operand(weight_1 + first_n * weight_stride, weight_stride, first_n, rows.rows),
-            Epilogue(out, n, (), (), bias_1, bias_kind, (), Scales(scale_1, scale_stride, 0, 0), m, end_n),
+            Epilogue(out, n, (), (), bias_1, bias_kind, (), Scales(scale_1, scale_stride, 0, 0), m, end_n, ()),
         )
     W_DTYPE: gl.constexpr = fp8_type(T) if WEIGHT == "fp8" else DTYPE
     SLICE: gl.constexpr = SLICE_BYTES * 8 // W_DTYPE.primitive_bitwidth

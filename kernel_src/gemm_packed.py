@@ -88,14 +88,14 @@ def gemm_packed(
     rows, groups = _share(part, first_n, form, max(16, BLOCK_N // 2))
     x_rows = Operand(x + first_m * x_stride, x_stride, first_m, m - first_m)
     tile = Tile(x_rows, rows, 0, k, static_weight, index < first_wave)
-    epilogue = Epilogue(out, n.to(gl.int64), out_kind, accumulate, bias, bias_kind, (), groups, m, n)
+    epilogue = Epilogue(out, n.to(gl.int64), out_kind, accumulate, bias, bias_kind, (), groups, m, n, ())
     norm, second = (), ()
     if NORM:
         norm = Norm(Operand(gain, 0, 0, 1), eps)
     if BLOCK_N > 16:
         part = either(swiglu != 0, part, (weight_1, groups_1, bias_1, out, n, own_index))
         rows, groups = _share(part, first_n + (1 - swiglu) * (BLOCK_N // 2), form, BLOCK_N // 2)
-        second = rows, Epilogue(out, n, out_kind, accumulate, part[2], bias_kind, (), groups, m, n)
+        second = rows, Epilogue(out, n, out_kind, accumulate, part[2], bias_kind, (), groups, m, n, ())
     ys, row, column = direct_loop(
         tile, epilogue, norm, second, T, DTYPE, PACKING, False, BLOCK_M, BLOCK_N, 128, DEPTH, "packed"
     )

@@ -10,16 +10,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import async_copy
-from triton.experimental.gluon.language.nvidia.hopper import (
-    fence_async_shared,
-    mbarrier,
-    warpgroup_mma,
-    warpgroup_mma_wait,
-)
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from .epilogue import apply_terms, load_terms, store_result
-from .hopper import keep_rolled, prefetch_rows, retire_warps, wait_for_earlier_kernels, widen
+from .hopper import keep_rolled, prefetch_rows, retire_warps, wait_for_earlier_kernels
 from .scales import scale_address
+from .staged_step import multiply_add
 
 PRODUCER_WARPS = gl.constexpr(4)
 
@@ -27,7 +23,7 @@ PRODUCER_WARPS = gl.constexpr(4)
 class Queue(NamedTuple):
     """Rings in shared memory, with a slot for each step in flight."""
 
-    weight: gl.shared_memory_descriptor  # (slots, lines, slice)
+    weight: gl.shared_memory_descriptor  # (slots, lines, slice), where words of 4-bit values count for 8
     x: gl.shared_memory_descriptor
     weight_scales: gl.shared_memory_descriptor  # (slots * blocks of 128 in a slice, lines), or () if not in the loop
     x_scales: gl.shared_memory_descriptor
@@ -44,7 +40,12 @@ def _source(operand: gl.tuple, ring: gl.shared_memory_descriptor, SLICES: gl.con
     line = gl.arange(0, ring.shape[1], gl.SliceLayout(1, LAYOUT))[:, None]
     k = line % SLICES * ring.shape[2] + gl.arange(0, ring.shape[2], gl.SliceLayout(0, LAYOUT))[None, :]
     row = line // SLICES
-    pointers = operand.first.to(gl.pointer_type(ring.dtype)) + row * (operand.stride >> (SIZE - 1)) + k
+    first, stride = operand.first.to(gl.pointer_type(ring.dtype)), operand.stride >> (SIZE // 2)
+    if ring.dtype.is_int():  # units of 16 rows by 16 words
+        pointers = first + row // 16 * (16 * stride) + (k // 16 * 256 + row % 16 * 16 + k % 16)
+        k = k // 16 * 128
+    else:
+        pointers = first + row * stride + k
     return pointers, k, row < operand.rows
 
 
@@ -52,7 +53,9 @@ def _source(operand: gl.tuple, ring: gl.shared_memory_descriptor, SLICES: gl.con
 def _fetch(slot: gl.shared_memory_descriptor, source: gl.tuple, at: gl.tensor, end: gl.tensor) -> None:
     """Start copying the tile `at` elements along K. What lies outside the matrix becomes zero."""
     pointers, k, live = source
-    async_copy.async_copy_global_to_shared(slot, pointers + at, live & (k < end - at))
+    async_copy.async_copy_global_to_shared(
+        slot, pointers + (2 * at if slot.dtype.is_int() else at), live & (k < end - at)
+    )
 
 
 @gluon.jit
@@ -65,12 +68,13 @@ def _fetch_scales(
     at: gl.tensor,
     SLICES: gl.constexpr,
     SLICE: gl.constexpr,
+    PACKED: gl.constexpr,
 ) -> None:
     line = gl.arange(0, ring.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
     row = line // SLICES
     for i in gl.static_range(SLICE // 128):
         k = at + line % SLICES * SLICE + 128 * i
-        address = scale_address(scales, operand.first_row + row, tile.first_k + k)
+        address = scale_address(scales, operand.first_row + row, tile.first_k + k) + (row % 16 if PACKED else 0)
         inside = (row < operand.rows) & (k < tile.depth)
         async_copy.async_copy_global_to_shared(ring.index(slot * (SLICE // 128) + i), address, inside)
 
@@ -91,9 +95,10 @@ def _fill(
     _fetch(queue.x.index(slot), x_source, at, end)
     if BLOCK_SCALES:
         SLICE: gl.constexpr = queue.x.shape[2]
-        _fetch_scales(queue.weight_scales, slot, e.weight_scales, tile.weight, tile, at, SLICES, SLICE)
+        PACKED: gl.constexpr = queue.weight.dtype.is_int()
+        _fetch_scales(queue.weight_scales, slot, e.weight_scales, tile.weight, tile, at, SLICES, SLICE, PACKED)
         if queue.x.dtype.is_fp8():
-            _fetch_scales(queue.x_scales, slot, e.x_scales, tile.x, tile, at, SLICES, SLICE)
+            _fetch_scales(queue.x_scales, slot, e.x_scales, tile.x, tile, at, SLICES, SLICE, False)
     async_copy.mbarrier_arrive(queue.filled.index(slot), increment_count=False)
 
 
@@ -109,28 +114,34 @@ def _produce(
 ) -> None:
     DEPTH: gl.constexpr = queue.x.shape[0]
     STEP: gl.constexpr = SLICES * queue.x.shape[2]
-    SIZE: gl.constexpr = queue.weight.dtype.primitive_bitwidth // 8
-    w_source, x_source = _source(tile.weight, queue.weight, SLICES), _source(tile.x, queue.x, SLICES)
-    end = tile.depth * SIZE // 16 * (16 // SIZE)  # the same number, but the compiler can see that it is aligned
+    PACKED: gl.constexpr = queue.weight.dtype.is_int()
+    COPY: gl.constexpr = 32 if PACKED else 128 // queue.weight.dtype.primitive_bitwidth  # elements in 16 bytes
+    end = tile.depth // COPY * COPY  # the same number, but the compiler can see that it is aligned
     steps = (end + STEP - 1) // STEP
     # Blocks start at different places along K and wrap round, which spreads them over the memory channels.
     first = 3 * gl.program_id(0) % gl.maximum(steps - DEPTH + 1, 1)
 
-    if tile.static_weight == 0:
-        size = gl.minimum(end - first * STEP, DEPTH * STEP) * SIZE * tile.starts_early
-        prefetch_rows(tile.weight.first + first * STEP * SIZE, tile.weight.stride, tile.weight.rows, size, T)
-        wait_for_earlier_kernels(T)
+    # Steps whose weights are fetched before the wait. x queues behind them, which delays a loop that is bound by work.
+    AHEAD: gl.constexpr = DEPTH if queue.weight.dtype == queue.x.dtype else 2
+    ahead = gl.minimum(AHEAD, steps) * tile.static_weight * tile.starts_early
+    if ahead < gl.minimum(DEPTH, steps):
+        ROWS: gl.constexpr = 16 if PACKED else 1  # that lie in one run of memory
+        SIZE: gl.constexpr = 16 * ROWS // COPY
+        w, size = tile.weight, gl.minimum(end - first * STEP, DEPTH * STEP) * SIZE * tile.starts_early
+        prefetch_rows(w.first + first * STEP * SIZE, w.stride * ROWS, w.rows // ROWS, size, T)
+    w_source, x_source = _source(tile.weight, queue.weight, SLICES), _source(tile.x, queue.x, SLICES)
     # Not unrolled: a kernel's first instructions come from memory, and fewer of them start it sooner.
-    for i in range(gl.minimum(DEPTH, steps)):
+    for i in range(ahead):
         keep_rolled(T)
         _fetch(queue.weight.index(i), w_source, (first + i) * STEP, end)
     wait_for_earlier_kernels(T)
-    for i in range(gl.minimum(DEPTH, steps)):
+    for i in range(ahead):
         keep_rolled(T)
         _fill(queue, i, x_source, tile, e, (first + i) * STEP, end, SLICES, BLOCK_SCALES)
 
-    slot, phase = 0, 0
-    for step in range(first + DEPTH, first + steps):
+    # A new barrier counts as past phase 1, so the slots that were never filled hold nothing up.
+    slot, phase = _advance(ahead - 1, 1, DEPTH)
+    for step in range(first + ahead, first + steps):
         keep_rolled(T)
         at = gl.where(step < steps, step, step - steps) * STEP
         mbarrier.wait(queue.emptied.index(slot), phase)
@@ -143,29 +154,6 @@ def _produce(
     async_copy.commit_group()
     async_copy.wait_group(0)
     retire_warps(T)
-
-
-@gluon.jit
-def _multiply_add(queue: gl.tuple, slot: gl.tensor, acc: gl.tensor, BLOCK_SCALES: gl.constexpr) -> gl.tensor:
-    ACC: gl.constexpr = acc.type.layout
-    DTYPE: gl.constexpr = queue.x.dtype
-    SLICE: gl.constexpr = queue.x.shape[2]
-    PART: gl.constexpr = 128 if BLOCK_SCALES else SLICE
-    # With FP8 the instruction keeps only some 14 bits of a sum, so each part's is added up outside it.
-    APART: gl.constexpr = BLOCK_SCALES or DTYPE.is_fp8()
-    for i in gl.static_range(SLICE // PART):
-        w = queue.weight.index(slot).slice(i * PART, PART, 1)
-        x = queue.x.index(slot).slice(i * PART, PART, 1).permute((1, 0))
-        left = w if w.dtype == DTYPE else widen(w.load(gl.DotOperandLayout(0, ACC, 2)), DTYPE)
-        product = warpgroup_mma(left, x, gl.zeros_like(acc) if APART else acc, use_acc=not APART, is_async=True)
-        product, _ = warpgroup_mma_wait(0, deps=(product, left))
-        if BLOCK_SCALES:
-            block = slot * (SLICE // PART) + i
-            if DTYPE.is_fp8():
-                product *= queue.x_scales.index(block).load(gl.SliceLayout(0, ACC))[None, :]
-            product *= queue.weight_scales.index(block).load(gl.SliceLayout(1, ACC))[:, None]
-        acc = acc + product if APART else product
-    return acc
 
 
 @gluon.jit
@@ -195,7 +183,7 @@ def _consume(
         keep_rolled(T)
         mbarrier.wait(queue.filled.index(slot), phase)
         fence_async_shared()  # the matrix instruction reads through another proxy than the copies wrote through
-        acc = _multiply_add(queue, slot, acc, BLOCK_SCALES)
+        acc = multiply_add(queue, slot, acc, BLOCK_SCALES)
         gl.thread_barrier()  # one thread arrives for all
         mbarrier.arrive(queue.emptied.index(slot))
         slot, phase = _advance(slot, phase, queue.x.shape[0])
@@ -231,8 +219,15 @@ def staged_loop(
     X_BITS: gl.constexpr = DTYPE.primitive_bitwidth
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     BLOCKS: gl.constexpr = DEPTH * SLICE // 128
+    if W_BITS == 4:
+        gl.static_assert(SLICES == 1)
+        weights = gl.allocate_shared_memory(
+            gl.uint32, [DEPTH, W_LINES, SLICE // 8], gl.SwizzledSharedLayout(4, 1, 8, [1, 0])
+        )
+    else:
+        weights = gl.allocate_shared_memory(W_DTYPE, [DEPTH, W_LINES, SLICE], gl.NVMMASharedLayout(128, W_BITS))
     queue = Queue(
-        gl.allocate_shared_memory(W_DTYPE, [DEPTH, W_LINES, SLICE], gl.NVMMASharedLayout(128, W_BITS)),
+        weights,
         gl.allocate_shared_memory(DTYPE, [DEPTH, X_LINES, SLICE], gl.NVMMASharedLayout(128, X_BITS)),
         gl.allocate_shared_memory(gl.float32, [BLOCKS, W_LINES], PLAIN) if BLOCK_SCALES else (),
         gl.allocate_shared_memory(gl.float32, [BLOCKS, X_LINES], PLAIN) if BLOCK_SCALES and X_BITS == 8 else (),

@@ -14,6 +14,8 @@ from .loads import load_words
 from .mma import axis, steps
 from .targets import Target
 
+ZERO_BITS = gl.constexpr(0x1FFF)  # of a group's word, which count sixteenths; the rest are its scale
+
 
 @dataclass(frozen=True, repr=False)
 class Packing:
@@ -143,11 +145,16 @@ def _and_or(word: gl.tensor, MASK: gl.constexpr, into: gl.tensor, T: gl.constexp
 
 
 @gluon.jit
+def group_scale(word: gl.tensor) -> gl.tensor:
+    return (word & (0xFFFFFFFF - ZERO_BITS)).to(gl.float32, bitcast=True)
+
+
+@gluon.jit
 def scale_and_shift(word: gl.tensor, OFFSET: gl.constexpr, T: gl.constexpr) -> gl.tuple:
     """A group's scale, and minus the sum of its zero point and OFFSET."""
     # From 2**19 on, fp32 counts in sixteenths, as the zero point does.
-    zero = _and_or(word, 0x1FFF, gl.full_like(word, 0x49000000), T).to(gl.float32, bitcast=True)
-    return (word & 0xFFFFE000).to(gl.float32, bitcast=True), (2.0**19 - OFFSET) - zero
+    zero = _and_or(word, ZERO_BITS, gl.full_like(word, 0x49000000), T).to(gl.float32, bitcast=True)
+    return group_scale(word), (2.0**19 - OFFSET) - zero
 
 
 @gluon.constexpr_function

@@ -10,7 +10,6 @@ import torch
 
 import skinny_kernels as sk
 from skinny_kernels.models import caches, decoder, generation
-from skinny_kernels.ops import linear_bound
 
 from ..simulator.posing import without_graphs
 from .decoding import ALL, MODELS, PROMPTS, Listener, cache_of, continued, generate, pair, step_by_step
@@ -167,19 +166,11 @@ def test_later_edits_apply(references, change):
     assert sum(references) == 22
 
 
-def test_a_written_weight_is_no_longer_read_early(references, monkeypatch):
-    def is_static():
-        with torch.no_grad():
-            decoder.Decoder(ours).layers[0].down(torch.ones(1, weight.shape[1]), residual=torch.ones(1, len(weight)))
-        return launches.pop()[6]
-
+def test_a_written_weight_is_no_longer_read_early(references):
     _, ours = pair()
-    launches, weight = [], ours.model.layers[0].mlp.down_proj.weight
-    monkeypatch.setattr(linear_bound, "can_run_directly", lambda tensors: True)
-    monkeypatch.setattr(linear_bound, "run_residual", lambda *args, key: launches.append(args))
-    assert is_static() is True
-    weight.detach().mul_(2)
-    assert is_static() is False
+    assert decoder.Decoder(ours).layers[0].down.keywords["static_weight"]
+    ours.model.layers[0].mlp.down_proj.weight.detach().mul_(2)
+    assert not decoder.Decoder(ours).layers[0].down.keywords["static_weight"]
 
 
 def test_old_weights_are_let_go(references):

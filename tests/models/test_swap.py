@@ -103,7 +103,7 @@ def test_generate(gpu):
 
 def test_a_weight_is_static_only_until_it_changes(gpu, monkeypatch):
     model, flags = torch.nn.Linear(16, 8, dtype=torch.bfloat16, device=gpu), []
-    monkeypatch.setattr(layers, "linear", lambda *tensors, static_weight: flags.append(static_weight))
+    monkeypatch.setattr(layers, "gemm", lambda *args: flags.append(args[6]))
     x = torch.ones(16, dtype=torch.bfloat16, device=gpu)
     for change in (
         lambda: sk.accelerate(model),

@@ -1,7 +1,11 @@
 """The ops as torch sees them: compiled, traced, differentiated."""
 
+import gc
+import weakref
+
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import skinny_kernels as sk
@@ -153,22 +157,32 @@ def test_a_mistake_is_named_under_compile():
         torch.compile(lambda: sk.linear(x, x[:, :32]), fullgraph=True, backend="aot_eager")()
 
 
-def test_the_shortcut_to_torchs_gemm_changes_nothing(gpu, may_fall_back, monkeypatch):
-    x, weight, bias = (randn(*shape, device=gpu) for shape in ((5, 14, 64), (32, 64), (32,)))
+@pytest.mark.parametrize(("rows", "path"), [(14, "vendor"), (1, "kernel")])
+def test_a_repeated_call_changes_nothing(gpu, may_fall_back, monkeypatch, rows, path):
+    x, weight, bias = (randn(*shape, device=gpu) for shape in ((5, rows, 64), (32, 64), (32,)))
     first, biased = sk.linear(x, weight), sk.linear(x, weight, bias)
     with monkeypatch.context() as patch, sk.record_paths() as routes:
-        patch.setattr(sk.ops.gemm, "_op", None)
+        patch.setattr(sk.ops.dispatch, "planned", None)
         assert torch.equal(sk.linear(x, weight), first) and torch.equal(sk.linear(x, weight, bias), biased)
-    assert paths(routes) == {"vendor"} and routes.total() == 2
+    assert paths(routes) == {path} and routes.total() == 2
+    parameter = torch.nn.Parameter(weight)
+    with torch.no_grad():
+        sk.linear(x, parameter)
     with sk.record_paths() as routes:
-        assert sk.linear(x, torch.nn.Parameter(weight)).requires_grad
+        assert sk.linear(x, parameter).requires_grad
     assert paths(routes) == {"fallback"}
+    with forward_ad.dual_level():
+        assert forward_ad.unpack_dual(sk.linear(forward_ad.make_dual(x, x), weight)).tangent is not None
+    assert "skinny" in make_fx(lambda t: sk.linear(t, weight))(x).code
+    assert "skinny" in torch.jit.trace(lambda t: sk.linear(t, weight), x).code
+    shifted = x.new_empty(x.numel() + 1)[1:].view(x.shape).copy_(x)
+    torch.testing.assert_close(sk.linear(shifted, weight), first)
     with torch.autocast(gpu.type, torch.float16):
         assert sk.linear(x, weight).dtype == x.dtype
     assert sk.linear(x, weight, out_dtype=torch.float32).dtype == torch.float32
     assert torch.equal(torch.vmap(lambda t: sk.linear(t, weight))(x[None])[0], first)
     for args, options, message in (
-        ((x.view(35, 128), weight), {}, "weight has shape"),
+        ((x.view(-1, 32), weight), {}, "weight has shape"),
         ((x, weight.half()), {}, "weight is torch.float16"),
         ((x, weight, bias[:1]), {}, "bias has shape"),
         ((x, weight), {"split_k": 0}, "split_k is 0"),
@@ -176,3 +190,21 @@ def test_the_shortcut_to_torchs_gemm_changes_nothing(gpu, may_fall_back, monkeyp
     ):
         with pytest.raises((ValueError, TypeError), match=message):
             sk.linear(*args, **options)
+
+
+@pytest.mark.parametrize("rows", [3, 20, 70])
+def test_plans_hold_no_tensors(gpu, fp8, rows):
+    def call():
+        args = x, residual, gain, weight, q_weight, scale = inputs((1, rows), gpu)
+        packed, small = sk.quantize_weight(randn(256, 256, device=gpu), "int4"), x.to(torch.int8)
+        every_function(*args)
+        for w in (weight.repeat(4, 1), packed):
+            sk.linear(x, w, residual=residual)
+            sk.linear(x, (w, w), norm_weight=gain, swiglu=True)
+        sk.linear(q_weight[:rows], q_weight, x_scale=scale, weight_scale=scale)
+        sk.bitserial_dense(small, sk.bitpack(small[0], 2), 2, 2)
+        return [weakref.ref(tensor.untyped_storage()) for tensor in (*args, packed.data, small)]
+
+    references = call()
+    gc.collect()
+    assert not [reference for reference in references if reference() is not None]

@@ -114,13 +114,17 @@ def test_rows_do_not_affect_each_other(gpu):
     st.sampled_from([None, 3]),
 )
 @example((1, 1), 40, 72, torch.bfloat16, "dense", False, None)
+@example((8,), 136, 576, torch.bfloat16, "padded", False, None)
+@example((70,), 7, 4496, torch.bfloat16, "dense", True, None)
 def test_residual(device, guarded, rows, n, k, dtype, layout, biased, split_k):
     x, weight = randn(*rows, k, dtype=dtype, device=device), randn(n, k, dtype=dtype, device=device) / 16
     bias = randn(n, dtype=dtype, device=device) if biased else None
     residual = laid_out(randn(*rows, n, dtype=dtype, device=device), layout)
     product = x.double() @ weight.double().t() + (bias if biased else 0)
     exact, version = residual + product, residual._version
+    stock = residual + torch.nn.functional.linear(x, weight, bias)
     assert sk.linear(x, weight, bias, residual=residual, split_k=split_k) is residual and residual._version > version
+    assert torch.equal(residual, stock) or not (rows == (70,) and biased and devices.gpu_of(device))
     on_torch = rows == (70,) or devices.gpu_of(device) is None
     typical = k**0.5 / 16  # of a sum. torch rounds the product before the add, and cuBLAS its partial sums too.
     assert_rounded(residual, exact, 2**-14 * typical + on_torch * 2**-7 * (product.abs() + 1 + 2 * typical))

@@ -111,6 +111,53 @@ def test_residual(device, guarded, rows, n, k, bits, dtype, layout, biased):
     assert_rounded(residual, exact, noise(x, values) + (rows == (70,)) * 2**-7 * (product.abs() + 1))
 
 
+@pytest.fixture
+def staged(real_gpu):
+    """The staged loop's variants for 4-bit weights, by x's dtype."""
+    manifest = devices.gpu_of(real_gpu).manifest
+    if not manifest.select(loop="staged"):
+        pytest.skip(f"{manifest.target} has no staged loop")
+    names = {torch.bfloat16: "bf16", torch.float16: "fp16"}
+    return {dtype: manifest.select(loop="staged", weight="int4", dtype=name) for dtype, name in names.items()}
+
+
+@pytest.mark.parametrize("gpu", ["cuda"], indirect=True)
+@given(
+    row_counts | st.sampled_from([(33,), (3, 16)]),
+    st.sampled_from([16, 80, 272]),
+    st.sampled_from([32, 288, 2592, 8352]),
+    halves,
+    layouts,
+    st.integers(0, 2),
+    st.sampled_from(["plain", "bias", "residual", "static", "fused"]),
+)
+def test_the_staged_loop(gpu, staged, guarded, rows, n, k, dtype, layout, index, form):
+    x, (weight, values) = laid_out(randn(*rows, k, dtype=dtype, device=gpu), layout), make(n, k, 4, 128, gpu)
+    bias = randn(n, dtype=dtype, device=gpu) if form == "bias" else None
+    residual = laid_out(randn(*rows, n, dtype=dtype, device=gpu), layout) if form == "residual" else None
+    exact = x.double() @ values.t() + sum(term.double() for term in (bias, residual) if term is not None)
+    torch.cuda.synchronize()
+    with force(variant=staged[dtype][index % len(staged[dtype])].name), sk.record_paths() as routes:
+        if form == "fused":
+            gain = randn(k, dtype=dtype, device=gpu)
+            assert_fused(sk.linear(x, [weight] * 2, norm_weight=gain, swiglu=True), x, gain, [values] * 2, None, True)
+        else:
+            y = sk.linear(x, weight, bias, residual=residual, static_weight=form == "static")
+            assert_rounded(y, exact, noise(x, values))
+    assert any("staged" in route.detail for route in routes) or (form == "residual" and layout != "dense")
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_in_the_staged_loop_a_large_zero_point_costs_no_more_than_16_bit_weights(real_gpu, staged, dtype):
+    values, scale, zero = integers(256, 1024, 4, 128)
+    parts = values, (scale.float() / 256).bfloat16(), torch.randint(16 * 512, zero.shape) / 16
+    weight, exact = sk.QuantizedWeight.from_integers(*parts, "int4").to(real_gpu), real(*parts, 128).to(real_gpu)
+    x = randn(32, 1024, dtype=dtype, device=real_gpu)
+    with force(variant=staged[dtype][0].name):
+        error = sk.linear(x, weight, out_dtype=torch.float32) - x.double() @ exact.t()
+    assert error.norm() < 2 * (x.double() @ (exact.to(dtype) - exact).t()).norm()
+
+
 def test_the_residual_may_be_x(gpu):
     hidden, weight = randn(1, 1024, device=gpu), make(1024, 1024, 4, 128, gpu)[0]
     expected = sk.linear(hidden, weight, residual=hidden.clone())

@@ -11,7 +11,9 @@ from skinny_kernels.ops.linear_plan import problem_of
 from skinny_kernels.runtime.devices import Gpu
 from skinny_kernels.runtime.gemm_choice import choose_gemm
 from skinny_kernels.runtime.manifest import read_manifest
+from skinny_kernels.runtime.packed_choice import choose_packed, choose_staged
 from skinny_kernels.runtime.problem import Problem, row_step, workspace_cap
+from skinny_kernels.runtime.row_choice import choose_rowwise
 from skinny_kernels.tools.samples import FORMATS
 
 
@@ -98,3 +100,19 @@ def test_without_the_staged_loop_torch_gets_many_rows(n, k):
 def test_a_weights_scale_decides_the_kind_of_problem(shape, scales):
     x, weight = torch.empty(1, 512, dtype=torch.bfloat16), torch.empty(256, 512, dtype=torch.float8_e4m3fn)
     assert problem_of(x, weight, None, torch.empty(shape), True) == Problem("bf16", "fp8", scales, 1, 256, 512, True)
+
+
+@pytest.mark.parametrize(
+    ("m", "n", "k", "wanted"), [(48, 13824, 5120, True), (16, 13824, 5120, False), (48, 1024, 3072, False)]
+)
+def test_4_bit_weights_take_the_staged_loop_where_it_was_measured_to_be_faster(m, n, k, wanted):
+    hopper = GPUS[3]
+    direct = hopper.manifest.select(dtype="bf16", weight="int4", norm=False)
+    problem, rival = Problem("bf16", "int4", "blocks", m, n, k, True), choose_packed(hopper, direct, m, [n], k, False)
+    assert bool(choose_staged(hopper, [problem], rival, [n], False)) == wanted
+
+
+@pytest.mark.parametrize(("rows", "width", "cluster"), [(1, 5120, 4), (640, 5120, 1), (640, 16384, 8)])
+def test_many_rows_are_spread_only_if_they_are_wide(rows, width, cluster):
+    variant = choose_rowwise(GPUS[3], "norm", "bf16", False, rows, width, whole_rows=True, aligned=True)[0]
+    assert variant.params["cluster"] == cluster

@@ -11,7 +11,7 @@ import torch
 import triton
 
 from skinny_kernels.runtime import devices, manifest
-from skinny_kernels.runtime.launch import Launch
+from skinny_kernels.runtime.launch import launcher
 
 from ..ampere import pose_as_ampere, posed_gpu
 
@@ -47,7 +47,7 @@ def libcuda(request, monkeypatch):
 def test_each_gpu_gets_its_target_and_only_hopper_launches_early(libcuda, target, attributes):
     gpu = devices.gpu_of(DEVICE)
     variant = gpu.manifest.only("sum_splits")
-    Launch(gpu, variant, (1, 1, 1), **{argument.name: 0 for argument in variant.arguments})(0, 0, 0)
+    launcher(gpu, variant, (1, 1, 1), **{argument.name: 0 for argument in variant.arguments})(0, 0, 0)
     assert variant.path.parent.name == target
     assert libcuda.cuLaunchKernelEx.call_args.args[0]._obj.attribute_count == attributes
 
@@ -84,3 +84,16 @@ def test_hopper_posing_as_ampere_loads_every_kernel_as_its_own_code(libcuda, pyt
         (path := tmp_path / "kernel.cubin").write_bytes(image)
         header = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-elf", path], text=True)
         assert "sm=90" in header and f".text.{variant.kernel}" in header
+
+
+@pytest.mark.parametrize("libcuda", [(9, 0)], indirect=True)
+def test_on_hopper_each_kernel_asks_for_the_shared_memory_that_its_blocks_need(libcuda):
+    gpu, wishes = devices.gpu_of(DEVICE), {}
+    for variant in gpu.manifest.variants:
+        gpu.function(variant)
+        _, attribute, percent = libcuda.cuFuncSetAttribute.call_args.args
+        assert attribute.value == 9
+        assert percent.value / 100 * 228 * 1024 >= variant.blocks_per_unit * (variant.shared_bytes + 1024)
+        wishes.setdefault(variant.params.get("loop") == "staged", set()).add(percent.value)
+    # One split for the rest, so that they can share an SM, and most of it L1.
+    assert len(wishes[False]) == 1 and max(wishes[False]) < 33 < min(wishes[True])

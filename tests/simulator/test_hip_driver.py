@@ -13,7 +13,7 @@ import triton
 
 from skinny_kernels.runtime.devices import Gpu
 from skinny_kernels.runtime.drivers import HipDriver
-from skinny_kernels.runtime.launch import Launch
+from skinny_kernels.runtime.launch import launcher
 from skinny_kernels.runtime.manifest import read_manifest
 
 pytestmark = pytest.mark.skipif(bool(torch.version.hip), reason="the real libamdhip64 is loaded")
@@ -89,7 +89,7 @@ def prepare(gpu, grid=(1, 1, 1)):
     wide = {"Q": 0x7F << 40, "q": 1 << 40}
     values = {a.name: wide.get(a.code, 0) + 16 * (i + 1) for i, a in enumerate(variant.arguments)}
     pointers = [values[a.name] for a in variant.arguments if a.code == "Q"]
-    launch = Launch(gpu, variant, grid, **{a.name: values[a.name] for a in variant.arguments if a.code != "Q"})
+    launch = launcher(gpu, variant, grid, **{a.name: values[a.name] for a in variant.arguments if a.code != "Q"})
     return variant, lambda: launch(*pointers), values
 
 

@@ -12,7 +12,8 @@ from torch.compiler import is_compiling
 
 from .ops.activation import silu_mul, silu_mul_apart
 from .ops.dispatch import PLAIN
-from .ops.linear import Weight, linear
+from .ops.gemm import gemm
+from .ops.linear import Weight
 from .ops.norm import rms_norm
 from .ops.quantized_weight import QuantizedWeight
 
@@ -29,10 +30,8 @@ def stamp(weight: Weight) -> tuple[int, ...] | None:
 
 
 def is_static(module: nn.Module, weight: Weight) -> bool:
-    if is_compiling():
-        return False  # the graph might write it
     resident = module.__dict__.get(RESIDENT)
-    return resident is not None and resident == stamp(weight)
+    return resident is not None and not is_compiling() and resident == stamp(weight)  # a graph might write it
 
 
 def _is_ordinary(weight: Tensor, x: Tensor) -> bool:
@@ -89,7 +88,7 @@ class Linear(nn.Module):
         weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
         if not _is_ordinary(weight, input) or input.element_size() == 1:
             return type(self).forward(self, input)
-        return linear(input, weight, bias, static_weight=is_static(self, weight))
+        return gemm(input, weight, bias, None, None, None, is_static(self, weight), None)
 
 
 class SwiGLUMLP(nn.Module):

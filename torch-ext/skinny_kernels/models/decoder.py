@@ -10,15 +10,11 @@ from torch import Tensor, nn
 from .. import layers
 from ..ops.attention import attention_op, has_kernel
 from ..ops.linear import Weight, linear
-from ..ops.linear_bound import bind
-from ..ops.linear_plan import MOST_ROWS
 from ..ops.norm import rms_norm
 from ..runtime import devices
 from .fp8_linear import Float8Linear
 from .integer_linear import IntegerLinear
-from .long_linear import long_linear
 from .matching import match, may_replace
-from .quantized import QuantizedLinear
 from .snapshot import read_once
 
 # Other families have the same attributes and other maths, so these are named.
@@ -102,21 +98,16 @@ class Decoder:
         if torch._C._is_any_autocast_enabled():
             raise UnfusableError("autocast is on")
         count, window = self.config.num_hidden_layers, getattr(self.config, "sliding_window", None)
-        self.layers, self.long_layers, self.head = read_once(
+        self.layers, self.head = read_once(
             model,
             (self.dtype, self.device, count, window),
-            lambda: (
-                [self._layer(layer, self._projection) for layer in base.layers[:count]],
-                [self._layer(layer, self._long_projection) for layer in base.layers[:count]],
-                self._projection([model.lm_head], base.norm),
-            ),
+            lambda: (list(map(self._layer, base.layers[:count])), self._projection([model.lm_head], base.norm)),
         )
 
     def run_layers(self, hidden: Tensor, attend: Callable[[int, Attention, Tensor, Tensor, Tensor], Tensor]) -> None:
         """In place on dense (..., W). `attend` takes a layer's index and attention, and q, k and v: (..., heads, D)."""
         heads, hidden = (*hidden.shape[:-1], -1, self.head_dim), hidden.view(-1, hidden.shape[-1])
         rows = len(hidden)
-        chosen = self.long_layers if rows > MOST_ROWS else self.layers
 
         def split(qkv: Any) -> Sequence[Tensor]:
             if isinstance(qkv, tuple):
@@ -124,7 +115,7 @@ class Decoder:
             return qkv.view(*heads).tensor_split((-2 * self.cache_heads, -self.cache_heads), -2)
 
         # Nothing is named, so that a long prompt's tensors are freed as soon as they have been used.
-        for index, (qkv, attention, out, gate_up, down) in enumerate(chosen):
+        for index, (qkv, attention, out, gate_up, down) in enumerate(self.layers):
             out(attend(index, attention, *split(qkv(hidden))).reshape(rows, -1), residual=hidden)
             down(gate_up(hidden, swiglu=True), residual=hidden)
 
@@ -145,7 +136,7 @@ class Decoder:
             raise UnfusableError(f"its {name} is not transformers' own")
         require_unhooked(module)
 
-    def _layer(self, layer: Any, projection: Callable[..., Callable[..., Any]]) -> Layer:
+    def _layer(self, layer: Any) -> Layer:
         self._require(layer, "DecoderLayer")
         attention, mlp = layer.self_attn, layer.mlp
         self._require(attention, "Attention")
@@ -165,11 +156,11 @@ class Decoder:
         if self.family == "Qwen3":
             norms = self._gain(attention.q_norm), self._gain(attention.k_norm), attention.q_norm.variance_epsilon
         return Layer(
-            projection(qkv, layer.input_layernorm),
+            self._projection(qkv, layer.input_layernorm),
             Attention(attention, attention.scaling, window, *norms),
-            projection([attention.o_proj]),
-            projection(gate_up, layer.post_attention_layernorm),
-            projection([mlp.down_proj]),
+            self._projection([attention.o_proj]),
+            self._projection(gate_up, layer.post_attention_layernorm),
+            self._projection([mlp.down_proj]),
         )
 
     def _require_match(self, module: nn.Module, layer: str) -> None:
@@ -194,7 +185,7 @@ class Decoder:
         self._require_match(module, "Linear")
         return self._plain(module.weight, self.dtype), module.bias, None
 
-    def _projection(self, modules: list[Any], norm: Any = None) -> Callable[..., Any]:
+    def _projection(self, modules: list[nn.Module], norm: Any = None) -> Callable[..., Any]:
         operands = [self._operands(module) for module in modules]
         weight, bias, scale = operands[0] if len(modules) == 1 else zip(*operands, strict=True)
         static = all(layers.is_static(module, given[0]) for module, given in zip(modules, operands, strict=True))
@@ -207,18 +198,7 @@ class Decoder:
                 return lambda x, **more: project(x.index_select(-1, columns), **more)
             normed = partial(rms_norm, weight=gain, eps=norm.variance_epsilon, static_weight=static)
             return lambda x, **more: project(normed(x).index_select(-1, columns), **more)
-        eps = 0.0 if gain is None else norm.variance_epsilon
-        project = partial(project, norm_weight=gain, eps=eps)
-        if any(isinstance(module, QuantizedLinear) for module in modules):
-            return project
-        return bind(project, [(module.weight, module.bias) for module in modules], gain, eps, static)
-
-    def _long_projection(self, modules: list[nn.Module], norm: Any = None) -> Callable[..., Any]:
-        if any(isinstance(module, QuantizedLinear) for module in modules):
-            return self._projection(modules, norm)
-        options = {} if norm is None else {"norm_weight": self._gain(norm), "eps": norm.variance_epsilon}
-        parts: list[Any] = [self._operands(module)[:2] for module in modules]
-        return partial(long_linear, parts=parts, **options)
+        return project if gain is None else partial(project, norm_weight=gain, eps=norm.variance_epsilon)
 
 
 def _shared_columns(modules: list[nn.Module]) -> Tensor | None:

@@ -30,11 +30,9 @@ class _Snapshot:
         values = chain.from_iterable(map(dict.values, self.tables))
         return [*classes, *(cls.forward for cls in dict.fromkeys(classes)), *values]
 
-    def _stamps(self) -> list[Any]:
-        """What changes when a weight is moved or written, or is given another view of its memory."""
-        readers: Any = Tensor.data_ptr, Tensor.stride, operator.attrgetter("shape", "dtype")
-        forms = chain.from_iterable(map(read, self.weights) for read in readers)
-        return [*forms, *map(operator.attrgetter("_version"), self.counted)]
+    def _stamps(self) -> list[int]:
+        """What changes when a weight is moved or written."""
+        return [*map(Tensor.data_ptr, self.weights), *map(operator.attrgetter("_version"), self.counted)]
 
     def holds(self) -> bool:
         objects = self._objects()

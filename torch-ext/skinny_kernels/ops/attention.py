@@ -8,9 +8,9 @@ from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.attention_choice import attention_variants, choose_attention, merger_for, workspace_bytes
-from ..runtime.launch import MOST_BLOCKS, Launch
+from ..runtime.launch import MOST_BLOCKS, Launch, launcher
 from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.plans import Run, planned
 from . import layout
 from .checks import check_matches, check_rows, check_shape, check_tensor, check_writable
 from .dispatch import register
@@ -155,30 +155,29 @@ class _Plan(NamedTuple):
     reach: int = 0  # bytes that the key cache spans
 
 
-def _run(*args: Any) -> Tensor:
-    key = ("attention", *map(signature, args[:11]), args[11:])
-    plan = plans.get(key)
-    if plan is None:
-        _check(*args)
-        plan = remember(key, _plan(_Call(*args)))
-    route, launch, new_output, merge, new_workspace, copies, reach = plan
-    if copies:
-        return _run(*(layout.dense_copy(arg) if i in copies else arg for i, arg in enumerate(args)))
-    if launch is not None and 0 <= args[1].data_ptr() - args[3].data_ptr() < reach:
-        return _run(args[0], layout.dense_copy(args[1]), *args[2:])  # the append might overwrite k before it is read
-    if (recorders or launch is None) and args[0].numel():
-        take(route, args[0].device)
-    if launch is None:
-        return _reference(*args)
-    out, pointers = new_output(), [0 if t is None else t.data_ptr() for t in args[:11]]
-    if merge is None:
-        launch(*pointers, out.data_ptr())
-    else:
-        partials = new_workspace()
-        launch(*pointers, partials.data_ptr())
-        merge(partials.data_ptr(), out.data_ptr())
-    torch._C._increment_version(args[3:5])
-    return out
+def _runner(*args: Any) -> Run:
+    route, launch, new_output, merge, new_workspace, copies, reach = _plan(_Call(*args))
+
+    def run(*args: Any) -> Tensor:
+        # The append might overwrite k before it is read.
+        if copies or (launch is not None and 0 <= args[1].data_ptr() - args[3].data_ptr() < reach):
+            dense = [layout.dense_copy(arg) if i in (copies or (1,)) else arg for i, arg in enumerate(args)]
+            return planned(_runner, *dense)(*dense)
+        if (recorders or launch is None) and args[0].numel():
+            take(route, args[0].device)
+        if launch is None:
+            return _reference(*args)
+        out, pointers = new_output(), [0 if t is None else t.data_ptr() for t in args[:11]]
+        if merge is None:
+            launch(*pointers, out.data_ptr())
+        else:
+            partials = new_workspace()
+            launch(*pointers, partials.data_ptr())
+            merge(partials.data_ptr(), out.data_ptr())
+        torch._C._increment_version(args[3:5])
+        return out
+
+    return run
 
 
 def has_kernel(gpu: devices.Gpu, dtype: torch.dtype, head_dim: int, turned: int) -> bool:
@@ -223,7 +222,7 @@ def _plan(c: _Call) -> _Plan:
     variants = attention_variants(gpu.manifest, layout.KERNEL_DTYPES[dtype], head_dim)
     variant, grid, split_slots = choose_attention(gpu, variants, batch, groups, heads // groups, head_dim, capacity)
     strided = ("q", "k", "v", "cos", "sin", "position", "mask")
-    launch = Launch(
+    launch = launcher(
         gpu,
         variant,
         grid,
@@ -251,7 +250,7 @@ def _plan(c: _Call) -> _Plan:
         return plan
     merger = merger_for(gpu.manifest, variant)
     return plan._replace(
-        merge=Launch(gpu, merger, (batch * heads, 1, 1), splits=grid[0], head_dim=head_dim),
+        merge=launcher(gpu, merger, (batch * heads, 1, 1), splits=grid[0], head_dim=head_dim),
         new_workspace=layout.allocator(
             (workspace_bytes(batch * heads, head_dim, grid[0]) // 4,), torch.float32, device
         ),
@@ -263,7 +262,8 @@ attention_op = register(
     " Tensor sin, Tensor? position, Tensor? mask, Tensor? q_norm, Tensor? k_norm, SymInt? window, float eps,"
     " float? scale) -> Tensor",
     check=_check,
-    run=_run,
+    plan=_runner,
     reference=_reference,
     fake=lambda q, *args: q.new_empty(q.shape),
+    telling=3,
 )

@@ -1,19 +1,19 @@
 """The exact product of two matrices of small integers, as TVM's `bitserial_dense` defines it."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.bitserial_choice import choose_tiling, vendor_is_faster
-from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.paths import Route
+from ..runtime.plans import Run
 from . import layout
 from .bitserial_pack import PACK_TYPES, check_integers, check_type, check_whole, named_type, unpacked, words_for
-from .bitserial_plan import Call, Run, on_kernels
+from .bitserial_plan import Call, on_kernels
 from .bitserial_vendor import on_vendor
-from .dispatch import register
+from .dispatch import falling_back, register
 
 _OUT_TYPES = {"int8": torch.int8, "int16": torch.int16, "int32": torch.int32}
 _REFERENCE_SLICE = 2**23  # weights that the reference holds in fp64 at a time
@@ -91,47 +91,26 @@ def exact_dense(*args: Any) -> Tensor:
     return out
 
 
-class _Plan(NamedTuple):
-    route: Route
-    run: Run | None = None
-    copy: bool = False  # the data must be made dense first
-
-
-def _plan(c: Call) -> _Plan:
-    name, gpu = "bitserial_dense", devices.gpu_of(c.data.device)
-    if gpu is None:
-        return _Plan(Route(name, "fallback", f"no binaries for {c.data.device}"))
-    if not all(c.sizes):
-        return _Plan(Route(name, "fallback", "nothing to multiply"))
+def _plan(*args: Any) -> Run:
+    c, name, gpu = Call(*args), "bitserial_dense", devices.gpu_of(args[0].device)
+    if gpu is None or not all(c.sizes):
+        return falling_back(name, f"no binaries for {c.data.device}", exact_dense, 2)  # the empty ones say nothing
     if layout.single_stride(c.data.shape[:-1], c.data.stride()[:-1]) is None:
-        return _Plan(Route(name, "kernel", "after a copy"), copy=True)
+        return lambda data, *rest: _op(layout.dense_copy(data), *rest)
     tiling = choose_tiling(gpu, *c.sizes, c.data_bits, c.weight_bits)
-    if vendor_is_faster(gpu, tiling, *c.sizes) and (run := on_vendor(gpu, c)):
-        return _Plan(Route(name, "vendor", "torch._int_mm"), run)
-    if run := on_kernels(gpu, c, tiling):
-        return _Plan(Route(name, "kernel", tiling.variant.name), run)
-    return _Plan(Route(name, "fallback", f"a packed row of {c.data.shape[-1]} elements does not fit in the workspace"))
-
-
-def _run(data: Tensor, weight: Tensor, *options: Any) -> Tensor:
-    key = ("bitserial", signature(data), signature(weight), options)
-    plan = plans.get(key)
-    if plan is None:
-        _check(data, weight, *options)
-        plan = remember(key, _plan(Call(data, weight, *options)))
-    route, run, copy = plan
-    if copy:
-        return _run(layout.dense_copy(data), weight, *options)
-    if (recorders or run is None) and data.numel() and weight.numel():
-        take(route, data.device)
-    return exact_dense(data, weight, *options) if run is None else run(data, weight)
+    if vendor_is_faster(gpu, tiling, *c.sizes) and (run := on_vendor(gpu, c, Route(name, "vendor", "torch._int_mm"))):
+        return run
+    reason = f"a packed row of {c.data.shape[-1]} elements does not fit in the workspace"
+    run = on_kernels(gpu, c, tiling, Route(name, "kernel", tiling.variant.name))
+    return run or falling_back(name, reason, exact_dense, 2)
 
 
 _op = register(
     "bitserial_dense(Tensor data, Tensor weight, int data_bits, int weight_bits, ScalarType pack_dtype,"
     " ScalarType out_dtype, bool unipolar) -> Tensor",
     check=_check,
-    run=_run,
+    plan=_plan,
     reference=exact_dense,
     fake=_fake,
+    telling=1,
 )

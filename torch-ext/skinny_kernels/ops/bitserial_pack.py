@@ -7,12 +7,12 @@ import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.launch import Launch, ceil_div
+from ..runtime.launch import Launch, ceil_div, launcher
 from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import forced, plans, remember, signature
+from ..runtime.plans import Run, forced
 from . import layout
 from .checks import check_tensor
-from .dispatch import register
+from .dispatch import falling_back, register
 
 PACK_TYPES = {"uint8": torch.uint8, "uint16": torch.uint16, "uint32": torch.uint32, "uint64": torch.uint64}
 _INTEGERS = (torch.bool, torch.int8, torch.int16, torch.int32, torch.int64, *PACK_TYPES.values())
@@ -146,7 +146,7 @@ def packer(gpu: devices.Gpu, address: int, rows: Sequence[Axis], along: Axis, pl
     variant = gpu.manifest.only("bitserial_pack", aligned=True) if wide and forced.variant != general.name else general
     runs = planes.size // variant.params["run"]
     threads = inner.size * runs * middle.size * outer.size
-    return Launch(
+    return launcher(
         gpu,
         variant,
         (ceil_div(threads, variant.threads), 1, 1),
@@ -180,20 +180,13 @@ def _merged(axes: Sequence[Axis]) -> list[Axis]:
     return merged
 
 
-class _Plan(NamedTuple):
-    route: Route
-    launch: Launch | None = None
-    new_output: Any = None
-    copy: bool = False  # the data must be made dense first
-
-
-def _plan(data: Tensor, bits: int, pack_axis: int, bit_axis: int, pack_type: torch.dtype) -> _Plan:
+def _plan(data: Tensor, bits: int, pack_axis: int, bit_axis: int, pack_type: torch.dtype) -> Run:
     gpu, size = devices.gpu_of(data.device), pack_type.itemsize
     if gpu is None:
-        return _Plan(Route("bitpack", "fallback", f"no binaries for {data.device}"))
+        return falling_back("bitpack", f"no binaries for {data.device}", exact_bitpack)
     out = torch.empty(_shape(data, bits, pack_axis, bit_axis, pack_type), dtype=pack_type, device="meta")
     if not 0 < out.nbytes // bits <= _MOST_OCTETS:
-        return _Plan(Route("bitpack", "fallback", f"no kernel for {data.numel()} elements"))
+        return falling_back("bitpack", f"no kernel for {data.numel()} elements", exact_bitpack)
     plane = out.select(bit_axis, 0)
     axes = [
         Axis(count, stride * data.element_size(), out_stride * size)
@@ -201,35 +194,26 @@ def _plan(data: Tensor, bits: int, pack_axis: int, bit_axis: int, pack_type: tor
     ]
     along = axes.pop(pack_axis)
     if len(rows := _merged(axes)) > 3:
-        return _Plan(Route("bitpack", "kernel", "after a copy"), copy=True)
+        return lambda data, *options: _op(layout.dense_copy(data), *options)
     planes = Planes(bits, plane.shape[pack_axis] * size, out.stride(bit_axis) * size, size)
     launch = packer(gpu, data.data_ptr(), rows, along, planes)
-    route = Route("bitpack", "kernel", launch.variant.name)
-    return _Plan(route, launch, layout.allocator(out.shape, pack_type, data.device))
+    route = Route("bitpack", "kernel", launch.__name__)
+    new_output = layout.allocator(out.shape, pack_type, data.device)
 
+    def run(data: Tensor, *_: Any) -> Tensor:
+        if recorders:
+            take(route, data.device)
+        out = new_output()
+        launch(data.data_ptr(), out.data_ptr())
+        return out
 
-def _run(data: Tensor, *options: Any) -> Tensor:
-    key = ("bitpack", signature(data), options)
-    plan = plans.get(key)
-    if plan is None:
-        _check(data, *options)
-        plan = remember(key, _plan(data, *options))
-    route, launch, new_output, copy = plan
-    if copy:
-        return _run(layout.dense_copy(data), *options)
-    if (recorders or launch is None) and data.numel():
-        take(route, data.device)
-    if launch is None:
-        return exact_bitpack(data, *options)
-    out = new_output()
-    launch(data.data_ptr(), out.data_ptr())
-    return out
+    return run
 
 
 _op = register(
     "bitpack(Tensor data, int bits, int pack_axis, int bit_axis, ScalarType pack_type) -> Tensor",
     check=_check,
-    run=_run,
+    plan=_plan,
     reference=exact_bitpack,
     fake=_fake,
 )

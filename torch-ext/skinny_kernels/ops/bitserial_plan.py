@@ -6,7 +6,6 @@ Operands that would outgrow the workspace are taken in slices of rows.
 """
 
 import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -14,12 +13,13 @@ from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.bitserial_choice import Tiling
-from ..runtime.launch import MOST_BLOCKS, Launch, ceil_div
+from ..runtime.launch import MOST_BLOCKS, Launch, ceil_div, launcher
+from ..runtime.paths import Route, recorders, take
+from ..runtime.plans import Run
 from ..runtime.problem import workspace_cap
 from . import layout
 from .bitserial_pack import Axis, Planes, packer
 
-Run = Callable[[Tensor, Tensor], Tensor]  # takes the data and the weight
 _CACHED_BYTES = 16 << 20  # what may count on staying in L2: a slice of the data, or the weights that are prefetched
 _PREFETCH_BYTES = 1 << 17  # at most, for one block
 
@@ -74,7 +74,7 @@ def _multiplier(gpu: devices.Gpu, c: Call, tiling: Tiling, weight: _Weight, m: i
     grid = ceil_div(m, tiling.block_m), ceil_div(n, tiling.block_n), 1
     adjacent = weight.k_bytes * (c.weight_bits if weight.plane_stride == weight.k_bytes else 1)
     prefetch = min(adjacent, _PREFETCH_BYTES // tiling.block_n & ~15)
-    return Launch(
+    return launcher(
         gpu,
         tiling.variant,
         grid,
@@ -104,7 +104,7 @@ def slices(total: int, most: int) -> list[tuple[int, int]]:
     return [(first, min(most, total - first)) for first in range(0, total, most)]
 
 
-def on_kernels(gpu: devices.Gpu, c: Call, tiling: Tiling) -> Run | None:
+def on_kernels(gpu: devices.Gpu, c: Call, tiling: Tiling, route: Route) -> Run | None:
     """None if the workspace cannot hold one row of each operand."""
     device, (m, n, k_bytes), (data_stride, weight_stride) = c.data.device, c.sizes, c.row_strides
     in_place = _in_place(gpu, c.weight, k_bytes, tiling.block_n)
@@ -143,7 +143,9 @@ def on_kernels(gpu: devices.Gpu, c: Call, tiling: Tiling) -> Run | None:
     new_data = layout.allocator((most_m, data_row), torch.uint8, device)
     new_weight = None if in_place else layout.allocator((most_n, c.weight_bits, k_bytes), torch.uint8, device)
 
-    def run(data: Tensor, weight: Tensor) -> Tensor:
+    def run(data: Tensor, weight: Tensor, *_: object) -> Tensor:
+        if recorders:
+            take(route, data.device)
         out, planes, spare = new_output(), new_data(), None if new_weight is None else new_weight()
         data_at, planes_at, out_at = data.data_ptr(), planes.data_ptr(), out.data_ptr()
         for first_n, count, pack_weight, products in steps:

@@ -7,10 +7,12 @@ from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.launch import Launch, ceil_div
+from ..runtime.paths import Route, recorders, take
+from ..runtime.plans import Run
 from ..runtime.problem import workspace_cap
 from . import layout
 from .bitserial_pack import Axis, Planes, packer
-from .bitserial_plan import Call, Run, row_packer, slices
+from .bitserial_plan import Call, row_packer, slices
 
 _PAD = 32  # `torch._int_mm` needs more than 16 rows, and a multiple of 8 columns
 _MOST_COLUMNS = 8192  # of a slice's sums, so that there is room for many rows of them
@@ -37,7 +39,7 @@ def _operand(buffer: Tensor, rows: int, bits: int) -> Tensor:
     return buffer[: _padded(rows)].view(torch.int8)
 
 
-def on_vendor(gpu: devices.Gpu, c: Call) -> Run | None:
+def on_vendor(gpu: devices.Gpu, c: Call, route: Route) -> Run | None:
     """None if the workspace is too small. The data, the weight and the sums may each take a quarter of it."""
     device, (m, n, k_bytes), (data_stride, weight_stride) = c.data.device, c.sizes, c.row_strides
     k, room, data_bits, weight_bits = 8 * k_bytes, workspace_cap() // 4, c.data_bits, c.weight_bits
@@ -70,7 +72,9 @@ def on_vendor(gpu: devices.Gpu, c: Call) -> Run | None:
             products += data_offset * (factor * of_w + weight_offset * k)
         out.copy_(products)
 
-    def run(data: Tensor, weight: Tensor) -> Tensor:
+    def run(data: Tensor, weight: Tensor, *_: object) -> Tensor:
+        if recorders:
+            take(route, data.device)
         out, data_bytes, weight_bytes = new_output(), new_data(), new_weight()
         for first_n, count, convert in weight_slices:
             convert(weight.data_ptr() + first_n * weight_stride + highest_plane, weight_bytes.data_ptr())

@@ -1,16 +1,13 @@
 """The skinny GEMM of one weight, as an op that returns its result."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, is_grad_enabled
-from torch.compiler import is_dynamo_compiling
 from torch.nn.functional import linear as torch_linear
 
-from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.paths import recorders, take
+from ..runtime.plans import Run, planned
 from . import layout
 from .checks import (
     FLOATS,
@@ -21,7 +18,7 @@ from .checks import (
     check_shape,
     check_tensor,
 )
-from .dispatch import PLAIN, needs_gradient, register
+from .dispatch import falling_back, register
 from .linear_plan import Plan, plan_linear
 
 
@@ -127,7 +124,7 @@ def _fake(x: Tensor, weight: Tensor, bias: Tensor | None, *args: Any) -> Tensor:
     return x.new_empty((*x.shape[:-1], weight.shape[0]), dtype=_result_dtype(x, bias, args[2]))
 
 
-def run_gemm(
+def plan_gemm(
     x: Tensor,
     weight: Tensor,
     bias: Tensor | None,
@@ -137,99 +134,65 @@ def run_gemm(
     static_weight: bool,
     split_k: int | None,
     output: Tensor | None = None,
-    plan: Plan | None = None,
-) -> Tensor:
-    """The result, or with `output`, whose caller has checked the arguments, the sum of the two, in place if it can."""
-    if plan is None:
-        key = (
-            signature(x),
-            signature(weight),
-            bias is not None and signature(bias),
-            x_scale is not None and signature(x_scale),
-            weight_scale is not None and signature(weight_scale),
-            output is not None and signature(output),
-            out_dtype,
-            static_weight,
-            split_k,
-        )
-        plan = plans.get(key)
-    if plan is None:
-        if output is None:
-            check_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
-        dtype = _result_dtype(x, bias, out_dtype)
-        plan = remember(key, plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output))
-        if plan.route.path == "vendor" and weight_scale is None:  # see `gemm`
-            shortcuts: dict[Hashable, Route] = plans.get(x.numel()) or remember(x.numel(), {})
-            shortcuts[_shortcut_key(x, weight, bias, out_dtype, static_weight)] = plan.route
-    route, launch, new_output, sum_splits, new_workspace, vendor, copies = plan
-    if copies:
-        tensors: Any = x, weight, bias, x_scale, weight_scale, output
-        x, weight, bias, x_scale, weight_scale, output = (
-            layout.dense_copy(t) if i in copies else t for i, t in enumerate(tensors)
-        )
-        return run_gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k, output)
-    if launch is None and vendor is None:
-        if x.numel() and weight.numel():
+) -> Run:
+    """Its function returns the result; or with `output`, the sum of the two, which it makes in place if it can."""
+    dtype = _result_dtype(x, bias, out_dtype)
+    plan = plan_linear(x, weight, bias, x_scale, weight_scale, dtype, static_weight, split_k, output)
+
+    def on_copies(*args: Any) -> Tensor:
+        dense = [layout.dense_copy(t) if i in plan.copies else t for i, t in enumerate((*args[:5], *args[8:]))]
+        return run_gemm(*dense[:5], *args[5:8], *dense[5:])
+
+    def reference(*args: Any) -> Tensor:
+        return reference_gemm(*args[:2], addend(args[8] if len(args) > 8 else None, args[2]), *args[3:6])
+
+    if plan.copies:
+        return on_copies
+    return plan.vendor or (launching(plan) if plan.gemm else falling_back("linear", plan.route.detail, reference, 2))
+
+
+def launching(plan: Plan) -> Run:
+    route, launch, new_output, sum_splits, new_workspace, *_ = plan
+
+    def run(
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        x_scale: Tensor | None,
+        weight_scale: Tensor | None,
+        _out_dtype: object = None,
+        _static_weight: object = None,
+        _split_k: object = None,
+        output: Tensor | None = None,
+    ) -> Tensor:
+        if recorders:
             take(route, x.device)
-        return reference_gemm(x, weight, addend(output, bias), x_scale, weight_scale, out_dtype)
-    if recorders:
-        take(route, x.device)
-    if vendor is not None:
-        return vendor(x, weight, bias, x_scale, weight_scale)
-    out = new_output() if output is None else output
-    bias_at = bias.data_ptr() if bias is not None else 0 if output is None else output.data_ptr()
-    x_scale_at = 0 if x_scale is None else x_scale.data_ptr()
-    weight_scale_at = 0 if weight_scale is None else weight_scale.data_ptr()
-    if sum_splits is None:
-        launch(x.data_ptr(), weight.data_ptr(), out.data_ptr(), bias_at, x_scale_at, weight_scale_at)
-    else:
-        partials = new_workspace()
-        launch(x.data_ptr(), weight.data_ptr(), partials.data_ptr(), 0, x_scale_at, weight_scale_at)
-        sum_splits(partials.data_ptr(), out.data_ptr(), bias_at)
-    return out
+        out = new_output() if output is None else output
+        bias_at = bias.data_ptr() if bias is not None else 0 if output is None else output.data_ptr()
+        x_scale_at = 0 if x_scale is None else x_scale.data_ptr()
+        weight_scale_at = 0 if weight_scale is None else weight_scale.data_ptr()
+        if sum_splits is None:
+            launch(x.data_ptr(), weight.data_ptr(), out.data_ptr(), bias_at, x_scale_at, weight_scale_at)
+        else:
+            partials = new_workspace()
+            launch(x.data_ptr(), weight.data_ptr(), partials.data_ptr(), 0, x_scale_at, weight_scale_at)
+            sum_splits(partials.data_ptr(), out.data_ptr(), bias_at)
+        return out
+
+    return run
 
 
-_op = register(
+def run_gemm(*args: Any) -> Tensor:
+    """On arguments for `plan_gemm` that have been checked."""
+    return planned(plan_gemm, *args)(*args)
+
+
+gemm = register(
     "linear(Tensor x, Tensor weight, Tensor? bias, Tensor? x_scale, Tensor? weight_scale,"
     " ScalarType? out_dtype, bool static_weight, int? split_k) -> Tensor",
     check=check_gemm,
-    run=run_gemm,
+    plan=plan_gemm,
     reference=reference_gemm,
     fake=_fake,
+    telling=1,
 )
-
-
-def _shortcut_key(x: Tensor, weight: Tensor, bias: Any, out_dtype: Any, static_weight: bool) -> Hashable:
-    """With x's size, what sends a dense, aligned x to torch's GEMM. That refuses any weight that does not match."""
-    return x.dtype, weight.shape, weight.get_device(), bias is not None and signature(bias), out_dtype, static_weight
-
-
-def gemm(
-    x: Tensor,
-    weight: Any,
-    bias: Any,
-    x_scale: Tensor | None,
-    weight_scale: Any,
-    out_dtype: torch.dtype | None,
-    static_weight: bool,
-    split_k: int | None,
-) -> Tensor:
-    """The op. A call that a plan has sent to torch's 16-bit GEMM takes a shorter way there the next time."""
-    if not is_dynamo_compiling() and type(x) is Tensor and (shortcuts := plans.get(x.numel())):
-        try:
-            if (
-                weight_scale is x_scale is split_k is None
-                and type(weight) in PLAIN
-                and (bias is None or type(bias) in PLAIN)
-                and (route := shortcuts.get(_shortcut_key(x, weight, bias, out_dtype, static_weight)))
-                and x.is_contiguous()
-                and not (x.data_ptr() & 15 or _is_any_autocast_enabled())
-                and not (is_grad_enabled() and needs_gradient((x, weight, bias)))
-            ):
-                y = torch_linear(x, weight, bias)
-                if recorders:
-                    take(route, x.device)
-                return y
-        except RuntimeError:
-            pass  # a mistake, which the op names; or a tensor inside `vmap`, which has no address
-    return _op(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)

@@ -1,17 +1,19 @@
 """The skinny GEMM of one weight, as ops that add its result to a tensor."""
 
-from collections.abc import Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..runtime import devices
 from ..runtime.paths import recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.plans import Run
+from . import layout
 from .checks import FP8_LIMITS, check_rows, check_scale, check_shape, check_tensor, check_writable
 from .dispatch import register
-from .gemm import addend, check_gemm, check_operands, check_result, gemm, reference_gemm, run_gemm
-from .linear_plan import LONG, MOST_ROWS, Plan, plan_linear
+from .gemm import addend, check_gemm, check_operands, check_result, plan_gemm, reference_gemm, run_gemm
+from .linear_vendor import LONG, MOST_ROWS
+from .repeats import any_alignment
 
 
 def _check_add(skinny_a: Tensor, weight: Tensor, output: Tensor, scale_tensor: Tensor, split_k: int | None) -> None:
@@ -31,14 +33,10 @@ def _reference_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, spl
     output.copy_(reference_gemm(x, weight, output, scale, None, output.dtype))
 
 
-def _run_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> None:
-    _check_add(x, weight, output, scale, split_k)
-    write_back(output, run_gemm(x, weight, None, scale, None, output.dtype, False, split_k, output))
-
-
-def shares_memory(x: Tensor, residual: Tensor) -> bool:
-    """If so, one block may write the residual while another still reads x."""
-    return x.untyped_storage().data_ptr() == residual.untyped_storage().data_ptr()
+def _plan_add(x: Tensor, weight: Tensor, output: Tensor, scale: Tensor, split_k: int | None) -> Run:
+    options = None, output.dtype, False, split_k
+    add = plan_gemm(x, weight, None, scale, *options, output)
+    return lambda x, weight, output, scale, _: write_back(output, add(x, weight, None, scale, *options, output))
 
 
 def write_back(output: Tensor, result: Tensor) -> None:
@@ -52,9 +50,10 @@ def write_back(output: Tensor, result: Tensor) -> None:
 linear_add = register(
     "linear_add(Tensor skinny_a, Tensor weight, Tensor(a!) output, Tensor scale_tensor, int? split_k) -> ()",
     check=_check_add,
-    run=_run_add,
+    plan=_plan_add,
     reference=_reference_add,
     fake=lambda *args: None,
+    telling=1,
 )
 
 
@@ -77,50 +76,54 @@ def _reference_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tenso
     residual.copy_(reference_gemm(x.clone(), weight, addend(residual, bias), args[0], args[1], residual.dtype))
 
 
-_APART, _IN_VENDOR = Plan(LONG), Plan(LONG)  # for many rows: an add after the GEMM, or in torch's
-
-
-def _plan_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> Plan:
-    _check_residual(x, weight, residual, bias, *args)
+def _plan_residual(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> Run:
     x_scale, weight_scale, static_weight, split_k = args
-    few = residual.numel() <= MOST_ROWS * len(weight)
-    options = x_scale, weight_scale, residual.dtype, static_weight, split_k
-    plan = plan_linear(x, weight, bias, *options, residual if few else None)
-    if few:
-        return plan
-    plain = plan.route is LONG and bias is None and weight_scale is None and residual.is_contiguous()
-    return _IN_VENDOR if plain else _APART
+    options = residual.dtype, static_weight, split_k
+    if residual.numel() > MOST_ROWS * len(weight):
+        plain = x.dtype == weight.dtype == residual.dtype and x.dtype.itemsize == 2 and bias is None
+        if plain and x.is_contiguous() and residual.is_contiguous() and devices.gpu_of(x.device) and weight.numel():
+            return _in_vendor(x, weight, residual)
+        product = plan_gemm(x, weight, bias, x_scale, weight_scale, *options)
+
+        def apart(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
+            residual.add_(product(x, weight, bias, *args[:2], *options))
+
+        return apart
+    add = plan_gemm(x, weight, bias, x_scale, weight_scale, *options, residual)
+    x_span, span = layout.span(x), layout.span(residual)
+
+    def run(x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any) -> None:
+        rest = weight, bias, args[0], args[1], *options, residual
+        # If they overlap, one block may write the residual while another still reads x.
+        overlap = -x_span < x.data_ptr() - residual.data_ptr() < span
+        write_back(residual, run_gemm(x.clone(), *rest) if overlap else add(x, *rest))
+
+    return run
 
 
-def run_residual(
-    x: Tensor, weight: Tensor, residual: Tensor, bias: Tensor | None, *args: Any, key: Hashable = None
-) -> None:
-    """A `key` is as for `run_fused`."""
-    x_scale, weight_scale, static_weight, split_k = args
-    if key is None:
-        key = ("residual", *map(signature, (x, weight, residual, bias, x_scale, weight_scale)), static_weight, split_k)
-    plan = plans.get(key) or remember(key, _plan_residual(x, weight, residual, bias, *args))
-    options = x_scale, weight_scale, residual.dtype, static_weight, split_k
-    if plan is _APART:
-        residual.add_(gemm(x, weight, bias, *options))
-        return
-    if copied := shares_memory(x, residual):
-        x = x.clone()
-    if plan is not _IN_VENDOR:
-        write_back(residual, run_gemm(x, weight, bias, *options, residual, None if copied else plan))
-        return
-    if recorders:
-        take(LONG, x.device)
-    if x.dim() > 2:
-        x, residual = x.flatten(0, -2), residual.flatten(0, -2)
-    residual.addmm_(x, weight.t())
+def _in_vendor(x: Tensor, weight: Tensor, residual: Tensor) -> Run:
+    """For a dense x and residual of many rows."""
+    (n, k), x_span, span, flat = weight.shape, x.nbytes, residual.nbytes, x.dim() == 2
+    transposed = (k, n), weight.stride()[::-1], 0
+
+    def run(x: Tensor, weight: Tensor, residual: Tensor, *_: Any) -> None:
+        if recorders:
+            take(LONG, x.device)
+        if -x_span < x.data_ptr() - residual.data_ptr() < span:
+            x = x.clone()
+        if not flat:
+            x, residual = x.view(-1, k), residual.view(-1, n)
+        residual.addmm_(x, layout.quick_view(weight, *transposed))
+
+    return any_alignment(run)
 
 
 linear_residual = register(
     "linear_residual(Tensor x, Tensor weight, Tensor(a!) residual, Tensor? bias, Tensor? x_scale,"
     " Tensor? weight_scale, bool static_weight, int? split_k) -> ()",
     check=_check_residual,
-    run=run_residual,
+    plan=_plan_residual,
     reference=_reference_residual,
     fake=lambda *args: None,
+    telling=1,
 )

@@ -14,6 +14,8 @@ KERNEL_DTYPES = {
     torch.float8_e4m3fn: "fp8",
     torch.float8_e4m3fnuz: "fp8",
 }
+# (tensor, shape, strides, offset): the view of torch.compile's own code, which autograd does not follow.
+quick_view = torch._C._dynamo.guards._reinterpret_tensor  # type: ignore[attr-defined]
 
 
 def single_stride(shape: Sequence[int], strides: Sequence[int]) -> int | None:
@@ -61,8 +63,7 @@ def scale_strides(scale: Tensor | None, tensor: Tensor) -> ScaleStrides | None:
         stride, k_stride = single_stride(scale.shape[:-1], scale.stride()[:-1]), scale.stride(-1)
     else:
         stride, k_stride = single_stride(scale.shape, scale.stride()), 0
-    reach = sum((size - 1) * step for size, step in zip(scale.shape, scale.stride(), strict=True))
-    return None if stride is None or max(reach, k_stride) >= 2**29 else ScaleStrides(stride, k_stride)
+    return None if stride is None or max(span(scale), 4 * k_stride) >= 2**31 else ScaleStrides(stride, k_stride)
 
 
 def rows_aligned(tensor: Tensor | None) -> bool:
@@ -71,6 +72,12 @@ def rows_aligned(tensor: Tensor | None) -> bool:
         return True
     stride, size = row_stride(tensor), tensor.element_size()
     return stride is not None and not (tensor.data_ptr() | stride * size | tensor.shape[-1] * size) & 15
+
+
+def span(tensor: Tensor) -> int:
+    """Bytes from its first element to the end of its last."""
+    last = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size() if tensor.numel() else 0
 
 
 def dense_copy(tensor: Tensor) -> Tensor:

@@ -54,8 +54,24 @@ def linear(
     Returns:
         (..., N).
     """
-    if isinstance(weight, QuantizedWeight) and weight.format == "fp8":
-        weight, weight_scale = _unwrapped(weight, weight_scale)
+    # The plainest calls come first, since they compete with torch's own for the host's time.
+    if isinstance(weight, Tensor):
+        if norm_weight is None and not swiglu:
+            if residual is None:
+                return gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
+            if out_dtype is None:
+                linear_residual(x, weight, residual, bias, x_scale, weight_scale, static_weight, split_k)
+                return residual
+    elif isinstance(weight, QuantizedWeight):
+        if weight.format == "fp8":
+            weight, weight_scale = _unwrapped(weight, weight_scale)
+        else:
+            if x_scale is not None or weight_scale is not None or split_k is not None:
+                _check_integer_call(x_scale, [weight_scale], split_k)
+            if residual is None:
+                (n, k), options = weight.shape, (weight.bits, weight.group_size, out_dtype, eps, swiglu, static_weight)
+                tensors = x, norm_weight, weight.data, None, None, weight.scales, None, None, bias, None, None
+                return linear_packed(*tensors, [n], k, *options)[0]
     several = isinstance(weight, (tuple, list))
     if residual is not None:
         if several or swiglu:
@@ -65,31 +81,27 @@ def linear(
         if norm_weight is not None:
             x = rms_norm(x, norm_weight, eps, static_weight=static_weight)
         if isinstance(weight, QuantizedWeight):
-            _check_integer_call(x_scale, [weight_scale], split_k)
             sizes = *weight.shape, weight.bits, weight.group_size
             linear_packed_residual(x, weight.data, weight.scales, residual, bias, *sizes, static_weight)
         else:
             linear_residual(x, weight, residual, bias, x_scale, weight_scale, static_weight, split_k)
         return residual
-    if isinstance(weight, QuantizedWeight):
-        _check_integer_call(x_scale, [weight_scale], split_k)
-        tensors = x, norm_weight, weight.data, None, None, weight.scales, None, None, bias, None, None
-        form = weight.shape[:1], weight.shape[1], weight.bits, weight.group_size
-        return linear_packed(*tensors, *form, out_dtype, eps, swiglu, static_weight)[0]
     if not several and not swiglu and norm_weight is None:
         return gemm(x, weight, bias, x_scale, weight_scale, out_dtype, static_weight, split_k)
 
     given: Any = weight
     count = len(given) if several else 0
-    if several and not (1 <= count <= 3 and all(isinstance(part, (Tensor, QuantizedWeight)) for part in given)):
+    others = [part for part in given if not isinstance(part, Tensor)] if several else []
+    if several and (not 1 <= count <= 3 or (others and not all(isinstance(p, QuantizedWeight) for p in others))):
         raise ValueError("weight is a tuple, so it must hold one, two or three tensors")
     weights, biases = _three("weight", weight, count), _three("bias", bias, count)
     scales = _three("weight_scale", weight_scale, count)
-    options = {"x_scale": x_scale, "out_dtype": out_dtype, "split_k": split_k}
-    if [part for part in weights if isinstance(part, QuantizedWeight)]:  # quicker than `any`
-        results = _quantized(x, norm_weight, weights, biases, scales, eps, swiglu, static_weight, **options)
+    if others:
+        more = {"x_scale": x_scale, "out_dtype": out_dtype, "split_k": split_k}
+        results = _quantized(x, norm_weight, weights, biases, scales, eps, swiglu, static_weight, **more)
     else:
-        results = _plain(x, norm_weight, *weights, *biases, *scales, eps, swiglu, static_weight, **options)
+        args = x, norm_weight, *weights, *biases, *scales, eps, swiglu, static_weight
+        results = _plain(args, x_scale, out_dtype, split_k)
     return tuple(results) if several and not swiglu else results[0]
 
 
@@ -102,7 +114,7 @@ def _three(name: str, value: Any, count: int) -> Sequence[Any]:
     return (*value, None, None)[:3]
 
 
-def _plain(*args: Any, x_scale: Any, out_dtype: Any, split_k: Any) -> list[Tensor]:
+def _plain(args: Sequence[Any], x_scale: Any, out_dtype: Any, split_k: Any) -> list[Tensor]:
     if x_scale is None and out_dtype is None and split_k is None:
         return linear_fused(*args)
     check_fused(*args, x_scale=x_scale, out_dtype=out_dtype, split_k=split_k)
@@ -129,7 +141,7 @@ def _quantized(
     absent = [None] * (3 - len(given))
     if first.format == "fp8":
         data, scales = zip(*[_unwrapped(w, scales[i]) for i, w in enumerate(given)], strict=True)
-        return _plain(x, norm_weight, *data, *absent, *biases, *scales, *absent, *args, **options)
+        return _plain((x, norm_weight, *data, *absent, *biases, *scales, *absent, *args), **options)
     _check_integer_call(options["x_scale"], scales, options["split_k"])
     tensors = *[w.data for w in given], *absent, *[w.scales for w in given], *absent, *biases
     form = sizes, first.shape[1], first.bits, first.group_size

@@ -4,23 +4,23 @@ The op's arguments are x, norm_weight, three weights, three biases, three weight
 """
 
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.gemm_choice import choose_fused
-from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.paths import Route
+from ..runtime.plans import Run
 from ..runtime.problem import Problem
 from . import layout
 from .activation import silu_mul, silu_mul_apart
 from .checks import check_matches, check_rows
 from .dispatch import register
-from .fused_launch import FusedLaunch
-from .gemm import check_gemm, gemm, run_gemm
-from .linear_plan import Plan, plan_linear, within_reach
+from .fused_launch import fused_launch
+from .gemm import check_gemm, gemm, plan_gemm
+from .linear_plan import within_reach
 from .norm import check_norm, rms_norm
 
 Parts = Sequence[Tensor | None]
@@ -77,42 +77,29 @@ def _fake(x: Tensor, norm_weight: Tensor | None, *args: Any) -> list[Tensor]:
     return [x.new_empty((*x.shape[:-1], n)) for n in _widths(args)]
 
 
-class _Plan(NamedTuple):
-    route: Any = None
-    launch: FusedLaunch | None = None  # None for the separate ops
-    norm_first: bool = False  # as a launch of its own
-    gemms: Sequence[Plan] = ()  # of the separate ops, once they have run
+def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> Run:
+    launch, folds = _launch(x, norm_weight, *args)
+    if launch and (folds or norm_weight is None):
+        return launch
+    eps, swiglu, static_weight = args[9:]
+    options = None, static_weight, None
+    h = x if norm_weight is None else x.new_empty(x.shape)  # has the form of the norm's result
+    if launch:
+        rest = _plan(h, None, *args)
+    else:
+        gemms = [plan_gemm(h, weight, bias, None, scale, *options) for weight, bias, scale in _parts(args)]
+
+        def rest(h: Tensor, _: None, *args: Any) -> list[Tensor]:
+            ys = [run(h, args[i], args[i + 3], None, args[i + 6], *options) for i, run in enumerate(gemms)]
+            return gated(ys) if swiglu else ys
+
+    if norm_weight is None:
+        return rest
+    return lambda x, gain, *args: rest(rms_norm(x, gain, eps, static_weight=static_weight), None, *args)
 
 
-def run_fused(*args: Any, key: Hashable = None) -> list[Tensor]:
-    """A `key` stands for the forms of all the arguments, and saves reading them."""
-    if key is None:
-        key = ("fused", *map(signature, args[:11]), args[11:])
-    plan = plans.get(key)
-    if plan is None:
-        check_fused(*args)
-        plan = remember(key, _plan(*args))
-    route, launch, norm_first, gemms = plan
-    x, norm_weight, eps, swiglu, static = args[0], args[1], *args[11:]
-    if launch is not None and not norm_first:
-        if recorders:
-            take(route, x.device)
-        return launch(args)
-    if norm_weight is not None:
-        x = rms_norm(x, norm_weight, eps, static_weight=static)
-    if launch is not None:
-        return run_fused(x, None, *args[2:])
-    if not gemms:
-        gemms = [plan_linear(x, w, b, None, scale, x.dtype, static, None, None) for w, b, scale in _parts(args[2:])]
-        remember(key, plan._replace(gemms=gemms))
-    ys = [
-        run_gemm(x, args[2 + i], args[5 + i], None, args[8 + i], None, static, None, None, each)
-        for i, each in enumerate(gemms)
-    ]
-    return gated(ys) if swiglu else ys
-
-
-def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
+def _launch(x: Tensor, norm_weight: Tensor | None, *args: Any) -> tuple[Run | None, bool]:
+    """One launch for all the weights, if there is one, and whether it applies the norm."""
     parts, widths, (eps, swiglu, static_weight) = _parts(args), _widths(args), args[9:]
     gpu, m, k = devices.gpu_of(x.device), math.prod(x.shape[:-1]), x.shape[-1]
     # The kernel has one of each of these for all its weights.
@@ -121,7 +108,7 @@ def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
         for w, b, scale in parts
     }
     if gpu is None or x.dtype not in layout.KERNEL_DTYPES or len(forms) > 1 or k % 16 or m * k * min(widths) == 0:
-        return _Plan()
+        return None, False
     (weight, bias, _), (_, weight_stride, _, scales) = parts[0], forms.pop()
     dtypes = {"dtype": layout.KERNEL_DTYPES[x.dtype], "weight": layout.KERNEL_DTYPES[weight.dtype]}
     variants = [v for v in gpu.manifest.select(**dtypes, swiglu=bool(swiglu)) if m <= v.params["block_m"]]
@@ -133,10 +120,10 @@ def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
         or scales is None
         or layout.row_stride(bias) is None
     ):
-        return _Plan()
+        return None, False
     folds = variants[0].params["norm"]
     if (folds and norm_weight is None) or (len(parts) == 1 and not swiglu and (not folds or widths[0] >= _WIDE)):
-        return _Plan()
+        return None, False
 
     problem = Problem(
         dtypes["dtype"], dtypes["weight"], "outer", m, sum(len(w) for w, _, _ in parts), k, bool(static_weight)
@@ -146,8 +133,11 @@ def _plan(x: Tensor, norm_weight: Tensor | None, *args: Any) -> _Plan:
     steps = row_bytes, 0 if bias is None else bias.element_size(), 4 * scales.stride
     halves = [widths[0] * step for step in steps] if swiglu and len(parts) == 1 else []
     values = {"weight_stride": row_bytes, "scale_stride": scales.stride, "static_weight": bool(static_weight)}
-    launch = FusedLaunch(gpu, choice.variant, x, bias, widths, x.dtype, halves, choice.block_rows, eps=eps, **values)
-    return _Plan(Route("linear", "kernel", str(choice)), launch, norm_weight is not None and not folds)
+    route, rows = Route("linear", "kernel", str(choice)), choice.block_rows
+    given = x, norm_weight, *args[:9]
+    return fused_launch(
+        gpu, choice.variant, route, given, bias, widths, x.dtype, halves, rows, eps=eps, **values
+    ), folds
 
 
 linear_fused = register(
@@ -155,7 +145,8 @@ linear_fused = register(
     " Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, Tensor? scale_0, Tensor? scale_1, Tensor? scale_2,"
     " float eps, bool swiglu, bool static_weight) -> Tensor[]",
     check=check_fused,
-    run=run_fused,
+    plan=_plan,
     reference=composed,
     fake=_fake,
+    telling=2,
 )

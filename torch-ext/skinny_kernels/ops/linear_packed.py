@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..runtime.paths import recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.paths import take
+from ..runtime.plans import Run, planned
 from . import layout, packing
 from .checks import check_rows, check_tensor
 from .dispatch import register
 from .gemm import addend, check_result
-from .gemm_add import check_residual, shares_memory, write_back
+from .gemm_add import check_residual, write_back
 from .linear_fused import check_fusion, gated
-from .linear_plan import MOST_ROWS
+from .linear_vendor import MOST_ROWS
 from .norm import rms_norm
 from .packed_plan import Call, plan_packed
 
@@ -48,37 +48,31 @@ def _reference(c: Call, residual: Tensor | None = None) -> list[Tensor]:
     return gated(ys) if c.swiglu else ys
 
 
-def _run(args: tuple[Any, ...], residual: Tensor | None = None) -> list[Tensor]:
-    """`residual` is checked and dense. It is the result, if that was added to it in place."""
-    key = ("packed", *map(signature, args[:11]), *args[11], args[12:], residual is None)
-    plan = plans.get(key)
-    if plan is None:
-        _check(Call(*args))
-        plan = remember(key, plan_packed(Call(*args), residual is not None))
-    step, route, launch = plan
-    if step != "launch":
-        return _prepare(plan, Call(*args), residual)
-    if recorders:
-        take(route, args[0].device)
-    return launch(args, residual)
+def _plan(*args: Any) -> Run:
+    """The op's arguments, then the dense tensor that the result is added to, or None; in place, if it is returned."""
+    step, run, route = plan_packed(Call(*args[:-1]), args[-1])
+
+    def prepare(*args: Any, output: Tensor | None = None) -> list[Tensor]:
+        c = Call(*args)
+        if step == "norm":
+            return linear_packed(*_after_norm(c))  # a call with an output has no norm
+        if step == "apart":
+            ys = [linear_packed(*c.only(*part))[0] for part in c.parts()]
+            return gated(ys) if c.swiglu else ys
+        if step == "copy":
+            x = torch.nn.functional.pad(c.x, (0, -c.k % 8)).contiguous() if c.k % 8 else layout.dense_copy(c.x)
+            given = [(i, bias) for i, (_, _, bias, _) in enumerate(c.parts()) if bias is not None]
+            biases: Any = {f"bias_{i}": layout.dense_copy(bias) for i, bias in given}
+            return _run(c._replace(x=x, k=x.shape[-1], **biases), output)
+        if c.x.numel() and sum(c.sizes):
+            take(route, c.x.device)
+        return _reference(c, output)
+
+    return run or prepare
 
 
-def _prepare(plan: Any, c: Call, residual: Tensor | None) -> list[Tensor]:
-    """Each step of a plan but the launch."""
-    if plan.step == "norm":
-        return _run(_after_norm(c), residual)
-    if plan.step == "apart":
-        ys = [_run(c.only(*part))[0] for part in c.parts()]
-        return gated(ys) if c.swiglu else ys
-    if plan.step == "copy":
-        x = torch.nn.functional.pad(c.x, (0, -c.k % 8)).contiguous() if c.k % 8 else layout.dense_copy(c.x)
-        biases: Any = {f"bias_{i}": layout.dense_copy(b) for i, (_, _, b, _) in enumerate(c.parts()) if b is not None}
-        return _run(c._replace(x=x, k=x.shape[-1], **biases), residual)
-    if c.x.numel() and sum(c.sizes):
-        take(plan.route, c.x.device)
-    if plan.step == "vendor":
-        return [plan.launch(c.x, c.data_0, c.bias_0, None, c.scales_0)]
-    return _reference(c, residual)
+def _run(c: Call, output: Tensor | None) -> list[Tensor]:
+    return planned(_plan, *c, output)(*c, output=output)
 
 
 def _fake(c: Call) -> list[Tensor]:
@@ -90,9 +84,10 @@ linear_packed = register(
     " Tensor? scales_1, Tensor? scales_2, Tensor? bias_0, Tensor? bias_1, Tensor? bias_2, SymInt[] sizes, SymInt k,"
     " int bits, int group_size, ScalarType? out_dtype, float eps, bool swiglu, bool static_weight) -> Tensor[]",
     check=lambda *args: _check(Call(*args)),
-    run=lambda *args: _run(args),
+    plan=lambda *args: _plan(*args, None),
     reference=lambda *args: _reference(Call(*args)),
     fake=lambda *args: _fake(Call(*args)),
+    telling=2,
 )
 
 
@@ -112,25 +107,29 @@ def _reference_residual(*args: Any) -> None:
     args[3].copy_(_reference(_call(*args), args[3])[0])
 
 
-def _run_residual(*args: Any) -> None:
+def _plan_residual(*args: Any) -> Run:
     call, residual = _call(*args), args[3]
-    key = ("packed residual", *map(signature, args[:5]), args[5:])
-    if key not in plans:
-        _check_residual(*args)
-        remember(key, None)
-    if residual.numel() > MOST_ROWS * call.sizes[0]:
-        residual.add_(_run(call)[0])
-        return
-    if shares_memory(call.x, residual):
-        call = call._replace(x=call.x.clone())
-    write_back(residual, _run(call, residual.contiguous())[0])
+    many, x_span, span = residual.numel() > MOST_ROWS * call.sizes[0], layout.span(call.x), layout.span(residual)
+    add = _plan(*call, residual) if residual.is_contiguous() and not many else None
+
+    def run(*args: Any) -> None:
+        call, residual = _call(*args), args[3]
+        if many:
+            residual.add_(linear_packed(*call)[0])
+        elif add is None or -x_span < call.x.data_ptr() - residual.data_ptr() < span:
+            write_back(residual, _run(call._replace(x=call.x.clone()), residual.contiguous())[0])
+        else:
+            write_back(residual, add(*call, output=residual)[0])
+
+    return run
 
 
 linear_packed_residual = register(
     "linear_packed_residual(Tensor x, Tensor data, Tensor scales, Tensor(a!) residual, Tensor? bias, SymInt n,"
     " SymInt k, int bits, int group_size, bool static_weight) -> ()",
     check=_check_residual,
-    run=_run_residual,
+    plan=_plan_residual,
     reference=_reference_residual,
     fake=lambda *args: None,
+    telling=1,
 )

@@ -1,7 +1,6 @@
 """Decides how one `linear` call runs: on which path, and with which launches."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -9,23 +8,21 @@ from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.gemm_choice import choose_gemm
-from ..runtime.launch import Launch, ceil_div
+from ..runtime.launch import Launch, ceil_div, launcher
 from ..runtime.paths import Route
+from ..runtime.plans import Run
 from ..runtime.problem import Choice, Problem, workspace_cap
 from . import layout, linear_vendor
-
-MOST_ROWS = 64
-LONG = Route("linear", "vendor", f"more than {MOST_ROWS} rows")
-SLICED = Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices")
+from .linear_vendor import MOST_ROWS
 
 
 class Plan(NamedTuple):
-    route: Route
+    route: Any = None  # of the launch, or of the fallback if there is nothing else
     gemm: Any = None  # a Launch
     new_output: Any = None
     sum_splits: Launch | None = None
     new_workspace: Any = None
-    vendor: Callable[..., Tensor] | None = None  # takes x, weight, bias and the two scales
+    vendor: Run | None = None
     copies: tuple[int, ...] = ()  # positions of the arguments that must be made dense first; never the weight
 
 
@@ -65,7 +62,7 @@ def plan_linear(
     problem = problem_of(x, weight, x_scale, weight_scale, static_weight)
     vendor = linear_vendor.native(x, weight, bias, x_scale, weight_scale, dtype) if output is None else None
     if m > MOST_ROWS and vendor is not None:
-        return Plan(LONG, vendor=vendor)
+        return Plan(vendor=vendor)
     if not layout.rows_aligned(weight):
         reason = "the weight's rows are not runs of memory that start and end on multiples of 16 bytes"
         return Plan(Route("linear", "fallback", reason))
@@ -82,36 +79,20 @@ def plan_linear(
         output is None or (layout.row_stride(output) is not None and output.data_ptr() % 16 == 0),
     )
     if x_scales is None or weight_scales is None or not all(usable):
-        return Plan(Route("linear", "kernel", "after a copy"), copies=tuple(i for i, ok in enumerate(usable) if not ok))
+        return Plan(copies=tuple(i for i, ok in enumerate(usable) if not ok))
     if layout.in_blocks(weight_scale, weight):
         weight_scales = weight_scales._replace(shift=7)  # 128 rows share a scale
     if m > MOST_ROWS and output is None and problem.weight == "fp8" and linear_vendor.can_dequantize(x, bias, dtype):
         operands = [(weight, weight_scales), (x, x_scales)][: 1 + (problem.dtype == "fp8")]
         slices = [linear_vendor.fp8_slices(gpu, *each, dtype, workspace_cap() // len(operands)) for each in operands]
-        return Plan(SLICED, vendor=linear_vendor.Dequantizing(x, dtype, *slices))
+        return Plan(vendor=linear_vendor.Dequantizing(x, dtype, *slices))
 
     out_stride = n if output is None else layout.row_stride(output) or 0
     choice = choose_gemm(gpu, problem, out_stride, split_k, has_vendor=vendor is not None)
     if choice is None:
-        return Plan(Route("linear", "vendor", "faster at this size"), vendor=vendor)
-    values = {
-        "x_stride": (layout.row_stride(x) or 0) * x.element_size(),
-        "weight_stride": (layout.row_stride(weight) or 0) * weight.element_size(),
-        "out_stride": out_stride,
-        "x_scale_stride": x_scales.stride,
-        "x_scale_k_stride": x_scales.k_stride,
-        "weight_scale_stride": weight_scales.stride,
-        "weight_scale_k_stride": weight_scales.k_stride,
-        "weight_scale_shift": weight_scales.shift,
-        "bias_kind": 0 if bias is None else gpu.manifest.kinds[bias.dtype],
-        "out_kind": gpu.manifest.kinds[dtype],
-        "accumulate": output is not None,
-    }
-    if output is not None and bias is None and m == 1:
-        # One row can be its own bias, which is loaded before the main loop and not after it.
-        values |= {"bias_kind": values["out_kind"], "accumulate": False}
-    plan = _launches(gpu, problem, choice, values, x.device)
-    return plan._replace(new_output=layout.allocator((*x.shape[:-1], n), dtype, x.device))
+        return Plan(vendor=vendor)
+    weight_stride = (layout.row_stride(weight) or 0) * weight.element_size()
+    return plan_launches(gpu, problem, choice, x, weight_stride, bias, (x_scales, weight_scales), dtype, output)
 
 
 def within_reach(gpu: devices.Gpu, matrix: Tensor) -> bool:
@@ -122,19 +103,52 @@ def within_reach(gpu: devices.Gpu, matrix: Tensor) -> bool:
     )
 
 
-def _launches(gpu: devices.Gpu, p: Problem, choice: Choice, values: dict[str, int], device: torch.device) -> Plan:
-    route = Route("linear", "kernel", str(choice))
-    grid = choice.grid(p)
-    values |= {"m": p.m, "n": p.n, "k_bytes": p.k_bytes, "static_weight": p.static_weight, "splits": grid[2]}
-    values |= {"split_bytes": choice.split_bytes(p), "block_rows": choice.block_rows}
-    values["first_wave"] = gpu.units * choice.variant.blocks_per_unit
+def plan_launches(
+    gpu: devices.Gpu,
+    p: Problem,
+    choice: Choice,
+    x: Tensor,
+    weight_stride: int,
+    bias: Tensor | None,
+    scales: tuple[layout.ScaleStrides, layout.ScaleStrides],
+    dtype: torch.dtype,
+    output: Tensor | None,
+) -> Plan:
+    """Of `gemm_skinny`, and of `sum_splits` if K is split. `scales` are x's and the weight's."""
+    grid, kinds = choice.grid(p), gpu.manifest.kinds
+    out_stride = p.n if output is None else layout.row_stride(output) or 0
+    values = {
+        "x_stride": (layout.row_stride(x) or 0) * x.element_size(),
+        "weight_stride": weight_stride,
+        "out_stride": out_stride,
+        "m": p.m,
+        "n": p.n,
+        "k_bytes": p.k_bytes,
+        "split_bytes": choice.split_bytes(p),
+        "splits": grid[2],
+        "block_rows": choice.block_rows,
+        "first_wave": gpu.units * choice.variant.blocks_per_unit,
+        **{f"x_scale_{name}": value for name, value in scales[0]._asdict().items()},
+        **{f"weight_scale_{name}": value for name, value in scales[1]._asdict().items()},
+        "bias_stride": 0,
+        "bias_kind": 0 if bias is None else kinds[bias.dtype],
+        "out_kind": kinds[dtype],
+        "accumulate": output is not None,
+        "static_weight": p.static_weight,
+    }
+    by_row = choice.variant.params["block_m"] <= 16 and grid[2] == 1 and out_stride % 8 == 0
+    if output is not None and bias is None and (p.m == 1 or (by_row and p.m * out_stride < 2**31)):
+        # The output can be its own bias, which is loaded before the main loop and not after it.
+        values |= {"bias_stride": out_stride, "bias_kind": kinds[dtype], "accumulate": False}
+    route, new_output = Route("linear", "kernel", str(choice)), layout.allocator((*x.shape[:-1], p.n), dtype, x.device)
     if grid[2] == 1:
-        return Plan(route, Launch(gpu, choice.variant, grid, **values))
-    partials = {"out_stride": p.n, "bias_kind": 0, "out_kind": gpu.manifest.kinds[torch.float32], "accumulate": 0}
+        return Plan(route, launcher(gpu, choice.variant, grid, **values), new_output)
+    partials = {"out_stride": p.n, "bias_kind": 0, "out_kind": kinds[torch.float32], "accumulate": 0}
     adder = gpu.manifest.only("sum_splits")
     return Plan(
         route,
-        Launch(gpu, choice.variant, grid, **values | partials),
-        sum_splits=Launch(gpu, adder, (ceil_div(p.n, adder.params["block_n"]), p.m, 1), **values),
-        new_workspace=layout.allocator((choice.workspace_bytes(p) // 4,), torch.float32, device),
+        launcher(gpu, choice.variant, grid, **values | partials),
+        new_output,
+        launcher(gpu, adder, (ceil_div(p.n, adder.params["block_n"]), p.m, 1), **values),
+        layout.allocator((choice.workspace_bytes(p) // 4,), torch.float32, x.device),
     )

@@ -1,19 +1,27 @@
 """`linear` on torch's own GEMMs."""
 
-import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._C import _is_any_autocast_enabled
+from torch.nn.functional import linear as torch_linear
 
 from ..runtime.devices import Gpu
-from ..runtime.launch import Launch, ceil_div
+from ..runtime.launch import ceil_div, launcher
+from ..runtime.paths import Route, recorders, take
+from ..runtime.plans import Run
 from ..runtime.problem import workspace_cap
 from . import layout
 from .checks import FP8_LIMITS
+from .repeats import any_alignment
 
+MOST_ROWS = 64  # that the kernels take
+LONG = Route("linear", "vendor", f"more than {MOST_ROWS} rows")
+SLICED = Route("linear", "vendor", f"more than {MOST_ROWS} rows, dequantised in slices")
+_FASTER = Route("linear", "vendor", "faster at this size")
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -24,12 +32,13 @@ def native(
     x_scale: Tensor | None,
     weight_scale: Tensor | None,
     dtype: torch.dtype,
-) -> Callable[..., Tensor] | None:
-    """torch's GEMM for exactly these arguments, if it has one."""
+) -> Run | None:
+    """torch's GEMM for exactly these arguments, if it has one. It takes the five tensors, and ignores any more."""
+    route = LONG if math.prod(x.shape[:-1]) > MOST_ROWS else _FASTER
     if x.dtype != weight.dtype or (bias is not None and bias.dtype != dtype):
         return None
     if x_scale is None or weight_scale is None:
-        return _linear if x.dtype == dtype else None
+        return _plain(route, x) if x.dtype == dtype else None
     takes = (
         x.device.type == "cuda"
         and dtype in (_HALVES if x_scale.numel() == weight_scale.numel() == 1 else (torch.bfloat16,))
@@ -37,26 +46,50 @@ def native(
         and weight.shape[0] % 16 == 0
         and all(t is None or (t.is_contiguous() and layout.rows_aligned(t)) for t in (x, weight, bias))
     )
-    return functools.partial(_scaled_mm, dtype) if takes else None
+    return _scaled(route, x, weight, x_scale, weight_scale, dtype) if takes else None
 
 
-def _linear(x: Tensor, weight: Tensor, bias: Tensor | None, *_: None) -> Tensor:
-    if not torch._C._is_any_autocast_enabled():  # much cheaper than disabling it
-        return torch.nn.functional.linear(x, weight, bias).contiguous()
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     with torch._C._DisableAutocast():
-        return torch.nn.functional.linear(x, weight, bias).contiguous()
+        return torch_linear(x, weight, bias).contiguous()
 
 
-def _scaled_mm(dtype: torch.dtype, x: Tensor, weight: Tensor, bias: Tensor | None, *scales: Any) -> Tensor:
-    # `view` gives a single row the stride that the GEMM expects, whatever it had.
-    rows = x if x.stride() == (x.shape[-1], 1) else x.view(-1).view(-1, x.shape[-1])
-    if scales[0].numel() == scales[1].numel() == 1:
-        scales = tuple([s.view(()) if s.dim() else s for s in scales])
-    else:
-        scales = scales[0].reshape(-1, 1).expand(len(rows), 1), scales[1].reshape(1, -1).expand(1, len(weight))
-    a, b = (s if s.is_contiguous() and s.data_ptr() % 16 == 0 else layout.dense_copy(s) for s in scales)
-    y = torch._scaled_mm(rows, weight.t(), a, b, bias, out_dtype=dtype)
-    return y if rows is x else y.view(*x.shape[:-1], -1)
+def _plain(route: Route, x: Tensor) -> Run:
+    dense = x.is_contiguous()
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, *_: Any) -> Tensor:
+        if recorders:
+            take(route, x.device)
+        return (torch_linear if dense and not _is_any_autocast_enabled() else _linear)(x, weight, bias)
+
+    return any_alignment(run)
+
+
+def _scaled(route: Route, x: Tensor, weight: Tensor, x_scale: Tensor, weight_scale: Tensor, dtype: torch.dtype) -> Run:
+    (n, k), m, shape = weight.shape, math.prod(x.shape[:-1]), (*x.shape[:-1], len(weight))
+    shapes = ((), ()) if x_scale.numel() == weight_scale.numel() == 1 else ((m, 1), (1, n))
+    scale_as, flat = _scale_as(x_scale, shapes[0]), x.stride() == (k, 1)
+    weight_scale_as, transposed, scaled_mm = _scale_as(weight_scale, shapes[1]), ((k, n), (1, k), 0), torch._scaled_mm
+
+    def run(x: Tensor, weight: Tensor, bias: Tensor | None, a: Tensor, b: Tensor, *_: Any) -> Tensor:
+        if recorders:
+            take(route, x.device)
+        rows = x if flat else layout.quick_view(x, (m, k), (k, 1), 0)
+        a, b = scale_as(a) if scale_as else a, weight_scale_as(b) if weight_scale_as else b
+        y = scaled_mm(rows, layout.quick_view(weight, *transposed), a, b, bias, None, dtype)
+        return y if flat else y.view(*shape)
+
+    return run
+
+
+def _scale_as(scale: Tensor, shape: tuple[int, ...]) -> Run | None:
+    """What gives the scale this shape, dense and aligned, unless it has it."""
+    if not (scale.numel() == math.prod(shape) and scale.is_contiguous() and scale.data_ptr() % 16 == 0):
+        return lambda given: layout.dense_copy(given.reshape(-1).expand(math.prod(shape))).view(shape)
+    strides = (shape[1], 1) if shape else ()
+    if (scale.shape, scale.stride()) == (shape, strides):
+        return None
+    return lambda given: layout.quick_view(given, shape, strides, 0)
 
 
 def can_dequantize(x: Tensor, bias: Tensor | None, dtype: torch.dtype) -> bool:
@@ -83,7 +116,7 @@ class Slices:
         for first in range(0, self.total, step):
             rows = min(step, self.total - first)
             grid = ceil_div(rows, tile), ceil_div(width, variant.params["block"]), 1
-            launch = Launch(gpu, variant, grid, first_row=first, rows=rows, width=width, **values)
+            launch = launcher(gpu, variant, grid, first_row=first, rows=rows, width=width, **values)
             self.launches.append((first, rows, launch))
 
     def __call__(self, q: Tensor, scale: Tensor) -> Iterator[tuple[slice, Tensor]]:
@@ -106,7 +139,11 @@ class Dequantizing:
         self.new_output = layout.allocator((*x.shape[:-1], weight_slices.total), dtype, x.device)
         self.weight_slices, self.x_slices = weight_slices, x_slices
 
-    def __call__(self, x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Any, weight_scale: Any) -> Tensor:
+    def __call__(
+        self, x: Tensor, weight: Tensor, bias: Tensor | None, x_scale: Any, weight_scale: Any, *_options: Any
+    ) -> Tensor:
+        if recorders:
+            take(SLICED, x.device)
         if self.x_slices is None and len(self.weight_slices.launches) == 1:
             ((_, whole),) = self.weight_slices(weight, weight_scale)
             return _linear(x, whole, bias)  # the usual prefill, which the host's time bounds

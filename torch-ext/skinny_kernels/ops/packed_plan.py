@@ -9,12 +9,15 @@ from torch import Tensor
 
 from ..runtime import devices
 from ..runtime.manifest import Variant
-from ..runtime.packed_choice import choose_packed
+from ..runtime.packed_choice import choose_packed, choose_staged
 from ..runtime.paths import Route
-from ..runtime.problem import workspace_cap
+from ..runtime.plans import Run
+from ..runtime.problem import Choice, Problem, workspace_cap
 from . import layout, linear_vendor, packing
-from .fused_launch import FusedLaunch
-from .linear_plan import MOST_ROWS, SLICED, within_reach
+from .fused_launch import fused_launch
+from .gemm import launching
+from .linear_plan import plan_launches, within_reach
+from .linear_vendor import MOST_ROWS
 
 
 class Call(NamedTuple):
@@ -60,12 +63,12 @@ class Call(NamedTuple):
 class Plan(NamedTuple):
     # The first three change the call, which is then planned again: the norm as a launch of its own; one launch for
     # each weight; dense copies of x, padded to whole 16-byte loads, and of the biases.
-    step: Literal["norm", "apart", "copy", "launch", "vendor", "fallback"]
-    route: Any = None
-    launch: Any = None
+    step: Literal["norm", "apart", "copy", "run", "fallback"]
+    run: Any = None  # takes the call's arguments, and `output` if the result is added to one
+    route: Any = None  # of the fallback
 
 
-def plan_packed(c: Call, accumulate: bool) -> Plan:
+def plan_packed(c: Call, output: Tensor | None) -> Plan:
     gpu, m, parts = devices.gpu_of(c.x.device), math.prod(c.x.shape[:-1]), c.parts()
     if gpu is None:
         return _fallback(f"no binaries for {c.x.device}")
@@ -84,18 +87,21 @@ def plan_packed(c: Call, accumulate: bool) -> Plan:
     usable = [
         v
         for v in listed
-        if v.params["group"] <= c.group_size
+        if v.kernel == "gemm_packed"
+        and v.params["group"] <= c.group_size
         and (v.params["block_n"] > 16 or not c.swiglu)
         and (not v.params["norm"] or (folds and m <= v.params["block_m"]))
     ]
     variant = choose_packed(gpu, usable, m, c.widths(), c.k, c.swiglu)
+    staged = _staged_choices(gpu, c, variant) if layout.rows_aligned(output) else []
     apart = (len(parts) > 1 or c.swiglu) and (
         m > MOST_ROWS
+        or bool(staged)
         or min(c.sizes) == 0
         or len({None if bias is None else bias.dtype for _, _, bias, _ in parts}) > 1
         or (c.swiglu and len(parts) == 1 and c.widths()[0] % packing.TILE > 0)
     )
-    if c.norm_weight is not None and (apart or not variant.params["norm"]):
+    if c.norm_weight is not None and (apart or staged or not variant.params["norm"]):
         return Plan("norm")
     if apart:
         return Plan("apart")
@@ -104,8 +110,27 @@ def plan_packed(c: Call, accumulate: bool) -> Plan:
         return Plan("copy")
     if m > MOST_ROWS and linear_vendor.can_dequantize(c.x, c.bias_0, c.dtype()):
         slices = packed_slices(gpu, c.data_0, (c.sizes[0], c.k), c.group_size, c.x.dtype, workspace_cap())
-        return Plan("vendor", SLICED, linear_vendor.Dequantizing(c.x, c.x.dtype, slices))
-    return _launch(gpu, variant, c, accumulate)
+        return _of_one_weight(linear_vendor.Dequantizing(c.x, c.x.dtype, slices))
+    if staged:
+        words = c.data_0[0].numel(), c.scales_0[0].numel()  # of a tile of 16 rows
+        scales = layout.ScaleStrides(), layout.ScaleStrides(words[1], 16, 4)
+        plan = plan_launches(gpu, *staged[0], c.x, words[0] // 4, c.bias_0, scales, c.dtype(), output)
+        return _of_one_weight(launching(plan))
+    return _launch(gpu, variant, c, output is not None)
+
+
+def _staged_choices(gpu: devices.Gpu, c: Call, rival: Variant) -> list[tuple[Problem, Choice]]:
+    """For each weight, a launch of `gemm_skinny`; or none, if that cannot take them or `rival` is faster."""
+    if c.group_size != 128 or c.k % 32 or not all(c.sizes):
+        return []
+    dtypes, m = (layout.KERNEL_DTYPES[c.x.dtype], f"int{c.bits}"), math.prod(c.x.shape[:-1])
+    problems = [Problem(*dtypes, "blocks", m, n, c.k, bool(c.static_weight)) for n in c.sizes]
+    return choose_staged(gpu, problems, rival, c.widths(), c.swiglu) if m <= MOST_ROWS else []
+
+
+def _of_one_weight(gemm: Run) -> Plan:
+    """`gemm` takes the arguments of `plan_gemm`."""
+    return Plan("run", lambda *c, output=None: [gemm(c[0], c[2], c[8], None, c[5], None, None, None, output)])
 
 
 def packed_slices(
@@ -116,15 +141,16 @@ def packed_slices(
 
 
 def _fallback(reason: str) -> Plan:
-    return Plan("fallback", Route("linear", "fallback", reason))
+    return Plan("fallback", route=Route("linear", "fallback", reason))
 
 
 def _launch(gpu: devices.Gpu, variant: Variant, c: Call, accumulate: bool) -> Plan:
     tensors = (c.data_0, c.scales_0, c.bias_0) if c.swiglu and len(c.sizes) == 1 else ()
-    launch = FusedLaunch(
+    launch = fused_launch(
         gpu,
         variant,
-        c.x,
+        Route("linear", "kernel", variant.name),
+        c[:11],
         c.bias_0,
         c.widths(),
         c.dtype(),
@@ -139,4 +165,4 @@ def _launch(gpu: devices.Gpu, variant: Variant, c: Call, accumulate: bool) -> Pl
         static_weight=bool(c.static_weight),
         eps=c.eps,
     )
-    return Plan("launch", Route("linear", "kernel", variant.name), launch)
+    return Plan("run", launch)

@@ -8,20 +8,20 @@ The result is FP8 if `scale` (which is read) or `row_scale` (which is written) i
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..runtime import devices
-from ..runtime.launch import Launch
+from ..runtime.launch import launcher
 from ..runtime.paths import Route, recorders, take
-from ..runtime.plans import plans, remember, signature
+from ..runtime.plans import Run, planned
 from ..runtime.row_choice import choose_rowwise
 from . import layout
 from .checks import FP8_LIMITS, check_scale, check_shape, check_tensor, check_writable
-from .dispatch import register
+from .dispatch import falling_back, register
 
 MIN_SCALE = 2.0**-126
 
@@ -85,64 +85,53 @@ def define(
             y = (y / layout.per_row(scale, x.shape[:-1])).clamp(-FP8_LIMITS[dtype], FP8_LIMITS[dtype])
         return y.to(dtype).contiguous()
 
-    def run(
-        x: Tensor,
-        scale: Tensor | None,
-        row_scale: Tensor | None,
-        other: Tensor | None = None,
-        weight: Tensor | None = None,
-        *options: Any,
-    ) -> Tensor:
-        scales = row_scale if scale is None else scale
-        key = (name, signature(x), signature(scale), signature(row_scale), signature(other), signature(weight), options)
-        plan = plans.get(key)
-        if plan is None or plan.launch is None:
-            args: list[Any] = [x, scale, row_scale, other, weight, *options][:arity]
-            if plan is None:
-                check(*args)
-                plan = remember(key, _plan(name, kernel_op, *output(*args), *args))
-            if plan.copies:
-                return run_on_copies(args, plan.copies)
-            if plan.launch is None:
-                if x.numel():
-                    take(plan.route, x.device)
-                return reference(*args)
-        route, launch, new_output, half, _, reach = plan
-        x_at = x.data_ptr()
-        if other is not None:
-            other_at = other.data_ptr()
-            if -reach < x_at - other_at < reach:
-                return run_on_copies([x, scale, row_scale, other, weight, *options], (0,))
-        else:
-            other_at = half and x_at + half
-        if recorders:
-            take(route, x.device)
-        out = new_output()
-        launch(
-            x_at,
-            other_at,
-            0 if weight is None else weight.data_ptr(),
-            out.data_ptr(),
-            0 if scales is None else scales.data_ptr(),
-        )
-        if in_place and other is not None:
-            torch._C._increment_version((other,))
-        if row_scale is not None:
-            torch._C._increment_version((row_scale,))
-        return out
+    def plan(*args: Any) -> Run:
+        route, launch, new_output, half, copies, reach = _plan(name, kernel_op, *output(*args), *args)
 
-    def run_on_copies(args: list[Any], copies: tuple[int, ...]) -> Tensor:
+        if copies:
+            return lambda *args: run_on_copies(args, copies)
+        if launch is None:
+            return falling_back(name, route.detail, reference)
+
+        def run(
+            x: Tensor,
+            scale: Tensor | None,
+            row_scale: Tensor | None,
+            other: Tensor | None = None,
+            weight: Tensor | None = None,
+            *options: Any,
+        ) -> Tensor:
+            x_at, scales = x.data_ptr(), row_scale if scale is None else scale
+            if other is not None:
+                other_at = other.data_ptr()
+                if -reach < x_at - other_at < reach:
+                    return run_on_copies([x, scale, row_scale, other, weight, *options], (0,))
+            else:
+                other_at = half and x_at + half
+            if recorders:
+                take(route, x.device)
+            out = new_output()
+            weight_at = 0 if weight is None else weight.data_ptr()
+            launch(x_at, other_at, weight_at, out.data_ptr(), 0 if scales is None else scales.data_ptr())
+            if in_place and other is not None:
+                torch._C._increment_version((other,))
+            if row_scale is not None:
+                torch._C._increment_version((row_scale,))
+            return out
+
+        return run
+
+    def run_on_copies(args: Sequence[Any], copies: tuple[int, ...]) -> Tensor:
         dense = [layout.dense_copy(arg) if i in copies else arg for i, arg in enumerate(args)]
         if _WEIGHT in copies:
             dense[-1] = False  # the copy has just been written, so it is not static
-        out = run(*dense)
+        out = planned(plan, *dense)(*dense)
         for i in copies:
             if i == _ROW_SCALE or (i == _OTHER and in_place):
                 args[i].copy_(dense[i])
         return out
 
-    arity = schema.count(",") + 1
-    return register(schema, check=check, run=run, reference=reference, fake=fake)
+    return register(schema, check=check, plan=plan, reference=reference, fake=fake)
 
 
 _ROW_SCALE, _OTHER, _WEIGHT = 2, 3, 4
@@ -190,7 +179,7 @@ def _plan(
         whole_rows=kernel_op == "norm" or row_scale is not None,
         aligned=width % 8 == 0 and all(map(layout.rows_aligned, (x, other, weight))),
     )
-    launch = Launch(
+    launch = launcher(
         gpu,
         variant,
         grid,

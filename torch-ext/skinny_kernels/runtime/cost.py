@@ -25,22 +25,25 @@ class _Loop(NamedTuple):
     x_fetch: float  # the same, for fetching x
     crowding: float  # for leaving the next kernel no room to start early
     thin: float  # for tiles that are not full, and so read less before the wait
-    late_start: float  # more, when it may not read before the wait
     per_block: float
+    product_work: float = 0.0  # for an element of the weight tile at 32 rows
 
 
-_DIRECT = _Loop(1.0, 0.118, 0.0, 0.0, 0.02, 0.529, 0.857, 0.334, 0.209, 0.737, 0.0, 0.0)
+_DIRECT = _Loop(1.0, 0.118, 0.0, 0.0, 0.02, 0.529, 0.857, 0.334, 0.209, 0.737, 0.0)
 _LOOPS = {
     "direct": _DIRECT,
     "sparse": _DIRECT,
-    "early": _Loop(0.932, 0.575, 0.0, 0.0, 0.02, 0.0, 0.0, 0.264, 0.237, 0.293, 0.0, 0.0),
-    "staged": _Loop(1.127, 0.0, 0.174, 0.194, 0.0715, 2.54, 0.657, 0.0471, 0.517, 1.0, 1.17, 0.0354),
+    "early": _Loop(0.932, 0.575, 0.0, 0.0, 0.02, 0.0, 0.0, 0.264, 0.237, 0.293, 0.0),
+    "staged": _Loop(1.12, 0.0, 0.174, 0.194, 0.074, 1.76, 0.571, 0.0391, 0.636, 1.08, 0.184),
 }
+# Widening and multiplying hardly overlap, so these tiles are bound by their work.
+_STAGED_WIDENING = _Loop(1.6, 0.0, 0.215, 0.0652, 0.106, 0.771, 0.021, 0.0506, 0.0719, 2.51, 0.0, 0.0514)
 
 
 def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
     v, units = choice.variant.params, gpu.units
-    loop, staged = _LOOPS[v["loop"]], v["loop"] == "staged"
+    staged = v["loop"] == "staged"
+    loop = _STAGED_WIDENING if staged and p.dtype != p.weight and v["block_m"] > 8 else _LOOPS[v["loop"]]
     bandwidth = units * gpu.manifest.bandwidth
     n_tiles, m_tiles, splits = choice.grid(p)
     blocks, fit = n_tiles * m_tiles * splits, choice.variant.blocks_per_unit
@@ -51,10 +54,11 @@ def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
     share, queue = choice.split_bytes(p), queue_bytes(choice.variant)
     grain = queue // v["depth"] if staged else queue
     padded = ceil_div(share, grain) * grain
-    x_size = 1 if p.dtype == p.weight else 2
+    x_size = 1 if p.dtype == p.weight else 2 * p.k // p.k_bytes  # bytes of x, for one of the weight
     x_rows = min(p.m, v["block_m"]) * x_size
-    per_byte = loop.fp8_work * (p.weight == "fp8") + loop.widening_work * (x_size - 1)
-    per_byte += loop.scale_work * (v.get("scales") == "blocks") * v["block_m"] / 32
+    per_byte = loop.fp8_work * (p.weight == "fp8") + loop.widening_work * (x_size // 2)
+    per_sum = loop.scale_work * (v.get("scales") == "blocks") + loop.product_work
+    per_byte += per_sum * v["block_m"] / 32 * max(1, x_size / 2)
     work = (per_byte * v["block_n"] + loop.x_work * v["block_m"] * x_size) * padded / _UNIT_BYTES
 
     # Four limits, of which the worst counts most: memory, the busiest unit's loads, its work, and latency.
@@ -74,10 +78,10 @@ def kernel_time(gpu: Gpu, p: Problem, choice: Choice) -> float:
     if splits > 1:
         time += 1.39 * gpu.manifest.latency + 7.5 * choice.workspace_bytes(p) / bandwidth
     if not (gpu.manifest.pdl and forced.pdl):
-        return time + 1.68 + loop.late_start
+        return time + 1.68 + staged * p.static_weight  # there x waits behind the whole queue of weights
     time += loop.thin * (1 - choice.block_rows / v["block_n"]) + 0.0556 * (share > queue)
     if not p.static_weight:
-        return time + 0.963 + loop.late_start
+        return time + 0.963
     # The next kernel starts early in the room that this one leaves, and best of all on idle units.
     room, idle = (min(max(slots / blocks - 1, 0), 1) for slots in (units * fit, units))
     return time + 0.0568 + loop.crowding * (1 - room) + 0.256 * (1 - idle * first_queue)
@@ -90,11 +94,14 @@ def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
     stream = p.n * p.k_bytes / (gpu.units * gpu.manifest.bandwidth)
     vendor = 2.295 * gpu.manifest.latency + 1.013 * stream * (1 + 0.0018 * p.m) + 0.363 * min(p.k_bytes, 8192) / 1000
     # Both estimates are off by some 10%. The less of a lead the kernels tend to have, the surer they must be.
-    reads_early = p.static_weight and gpu.manifest.pdl
-    if p.m > (32 if reads_early else 8):
-        lead = 1.05 if reads_early and p.dtype == "fp8" else 1.15
+    if not gpu.manifest.pdl:
+        lead = 1.15 if p.m > 8 else 0.9
     elif p.k_bytes <= 1536 and p.n >= 16384:
         lead = 1.1  # many blocks that each do little
-    else:
-        lead = 0.9
+    elif p.m <= 32:
+        lead = 0.95 if p.m > 8 else 0.9
+    elif p.dtype != "fp8":
+        lead = 1.12
+    else:  # cuBLAS pays for precise sums
+        lead = 0.9 if stream < 2 else 1.03 if p.static_weight else 0.98
     return vendor < lead * kernel_time(gpu, p, choice)

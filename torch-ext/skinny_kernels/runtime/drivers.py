@@ -108,11 +108,13 @@ class _LaunchConfig(Structure):
 class CudaDriver(Driver):
     prefix, end_of_extra = "cu", 0
     _CLUSTER_DIMENSION, _PROGRAMMATIC_STREAM_SERIALIZATION = 4, 6
-    _MAX_DYNAMIC_SHARED_BYTES = 8
+    _MAX_DYNAMIC_SHARED_BYTES, _PREFERRED_CARVEOUT = 8, 9
+    _LEAST_CARVEOUT, _PERCENT_BYTES = 28, 2335  # of Hopper's shared memory; L1 has what a kernel leaves
     _WRONG_CONTEXT = (201, 400)  # invalid context, invalid handle
 
-    def __init__(self, library: Any, index: int) -> None:
+    def __init__(self, library: Any, index: int, pdl: bool) -> None:
         super().__init__(library)
+        self._pdl = pdl
         device, self._context = c_int(), c_void_p()
         self._call("DeviceGet", byref(device), c_int(index))
         self._call("DevicePrimaryCtxRetain", byref(self._context), device)
@@ -121,6 +123,12 @@ class CudaDriver(Driver):
         self._call("CtxSetCurrent", self._context)
         function = super().load(variant)
         self._call("FuncSetAttribute", function, c_int(self._MAX_DYNAMIC_SHARED_BYTES), c_int(variant.shared_bytes))
+        if self._pdl:
+            # Unless it states a wish, a kernel that starts early keeps the last one's split of L1 and shared memory.
+            # Loads in flight need L1, so the direct loop would then run at half speed after the staged one.
+            needed = variant.blocks_per_unit * (variant.shared_bytes + 1024) // self._PERCENT_BYTES + 1
+            percent = min(100, max(needed, self._LEAST_CARVEOUT))
+            self._call("FuncSetAttribute", function, c_int(self._PREFERRED_CARVEOUT), c_int(percent))
         return function
 
     def prepare(self, function: c_void_p, variant: Variant, grid: Grid, buffer: Any, pdl: bool) -> Call:

@@ -30,9 +30,9 @@ def suited(variants: list[Variant], m: int) -> list[Variant]:
     heights = {variant.params["block_m"] for variant in variants if variant.params["loop"] != "sparse"}
     most = min((height for height in heights if height >= m), default=max(heights))
     variants = [variant for variant in variants if min(m / 4, most) <= variant.params["block_m"] <= most]
-    # Scales cost less outside the loop, so block scales only stand in where no such tile holds all rows.
-    outer = [variant for variant in variants if variant.params["scales"] == "outer"]
-    return outer if any(variant.params["block_m"] >= m for variant in outer) else variants
+    # Scales cost less outside the loop, so block scales only stand in at heights that have no other tile.
+    outer = {variant.params["block_m"] for variant in variants if variant.params["scales"] == "outer"}
+    return [v for v in variants if v.params["scales"] == "outer" or v.params["block_m"] not in outer]
 
 
 def candidates(gpu: Gpu, p: Problem, variants: list[Variant], splits: Iterable[int]) -> Iterator[Choice]:
@@ -104,8 +104,10 @@ def choose_fused(gpu: Gpu, p: Problem, variants: list[Variant], sizes: list[int]
     """For `gemm_fused` on weights of `sizes` rows, which add up to p.n. `block_rows` counts those of one weight."""
     named = [variant for variant in variants if variant.name == forced.variant]
     # Between other kernels, widening before the wait pays up to a longer K than the cost model thinks.
-    early = [variant for variant in variants if variant.params["loop"] == "early" and p.k <= 2048 and p.static_weight]
-    choice = default_choice(gpu, p, named or early or variants, [1])
+    pays = p.static_weight and (p.k <= 1024 and p.n <= 64 * gpu.units if swiglu else p.k <= 2048)
+    early = [variant for variant in variants if variant.params["loop"] == "early"]
+    others = [variant for variant in variants if not (swiglu and variant in early)]
+    choice = default_choice(gpu, p, named or (early if early and pays else others), [1])
     if named and forced.block_rows:
         choice = choice._replace(block_rows=forced.block_rows)
     if swiglu:

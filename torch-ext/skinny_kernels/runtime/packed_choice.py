@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 
+from . import cost
 from .devices import Gpu
+from .gemm_choice import choose_gemm, variants_for
 from .launch import ceil_div
 from .manifest import Variant
 from .plans import forced
+from .problem import Choice, Problem
 
 _SIMDS, _CYCLES_A_MICROSECOND = 4, 1800
+_START = 0.3  # microseconds that the other estimates count, and this one does not
 
 
 def _microseconds(gpu: Gpu, variant: Variant, m: int, rows: Sequence[int], k: int, halves: int) -> float:
@@ -37,3 +41,16 @@ def choose_packed(gpu: Gpu, variants: list[Variant], m: int, sizes: Sequence[int
         return _microseconds(gpu, variant, m, sizes, k, 1 + swiglu) + norm_launch * apart
 
     return min([variant for variant in variants if variant.name == forced.variant] or variants, key=microseconds)
+
+
+def choose_staged(
+    gpu: Gpu, problems: Sequence[Problem], rival: Variant, sizes: Sequence[int], swiglu: bool
+) -> list[tuple[Problem, Choice]]:
+    """A launch of the staged loop for each weight; or none, if one of `rival` for results of `sizes` is faster."""
+    usable, (m, _, k) = [variants_for(gpu, p, p.n) for p in problems], problems[0][3:6]
+    named = any(variant.name == forced.variant for variant in usable[0])
+    if not all(usable) or rival.name == forced.variant or (m <= 16 and not named):
+        return []
+    chosen = [(p, choice) for p in problems if (choice := choose_gemm(gpu, p, p.n, None, has_vendor=False))]
+    time = sum(cost.kernel_time(gpu, *each) for each in chosen) + swiglu * gpu.manifest.latency
+    return chosen if named or time < _microseconds(gpu, rival, m, sizes, k, 1 + swiglu) + _START else []

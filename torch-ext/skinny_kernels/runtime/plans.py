@@ -1,33 +1,39 @@
 """The cache that makes a repeated call cheap, and the switches that override what goes into it.
 
 An op checks its arguments and chooses its launch once for each combination of shapes, strides, dtypes,
-devices and alignments. The result is a plan, which holds no device memory.
+devices and alignments. The result is a plan: a function of those arguments, which holds no device memory.
 """
 
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 from torch import Tensor
 
-Plan = TypeVar("Plan")
-_MOST_PLANS = 4096
+Run = Callable[..., Any]
+_MOST_PLANS = 8192
 plans: dict[Hashable, Any] = {}
 
 
-def signature(tensor: Tensor | None) -> Hashable:
+def _form(argument: Any) -> Hashable:
     """All that a plan may depend on."""
-    if tensor is None:
-        return None
-    return tensor.shape, tensor.stride(), tensor.dtype, tensor.device, tensor.data_ptr() & 15
+    if isinstance(argument, Tensor):
+        return argument.shape, argument.stride(), argument.dtype, argument.device, argument.data_ptr() & 15
+    return tuple(argument) if type(argument) is list else argument
 
 
-def remember(key: Hashable, plan: Plan) -> Plan:
+def remember(key: Hashable, value: Any) -> Any:
     if len(plans) >= _MOST_PLANS:
         plans.clear()
-    plans[key] = plan
-    return plan
+    plans[key] = value
+    return value
+
+
+def planned(plan: Callable[..., Run], *args: Any) -> Run:
+    """`plan(*args)`, or what that gave for arguments of the same form."""
+    key = (plan, *map(_form, args))
+    return plans.get(key) or remember(key, plan(*args))
 
 
 @dataclass

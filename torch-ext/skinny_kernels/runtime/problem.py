@@ -8,6 +8,7 @@ from .launch import ceil_div
 from .manifest import Variant
 
 _CAP_VARIABLE = "SKINNY_KERNELS_WORKSPACE_MIB"
+_BITS = {"bf16": 16, "fp16": 16, "fp8": 8, "int4": 4}
 
 
 def workspace_cap(mib: int | None = None) -> int:
@@ -30,7 +31,7 @@ class Problem(NamedTuple):
     @property
     def k_bytes(self) -> int:
         """Of a row of the weight."""
-        return self.k if self.weight == "fp8" else 2 * self.k
+        return self.k * _BITS[self.weight] // 8
 
     def __str__(self) -> str:
         notes = ", block scales" * (self.scales == "blocks") + ", static" * self.static_weight
@@ -61,6 +62,8 @@ class Choice(NamedTuple):
 
 def row_step(variant: Variant) -> int:
     """What rows per block, N and the output's stride must be multiples of. The staged loop stores 8 at a time."""
+    if variant.params["weight"] == "int4":
+        return 16  # a tile of the weight
     return 8 if variant.params["loop"] == "staged" else 1
 
 

@@ -16,8 +16,8 @@ def choose_rowwise(
     """
     # Small enough for all blocks to start while the previous kernel still runs.
     small = rows * width <= 8 * 1024 * gpu.units
-    # With about a row to each unit, spreading the rows further only adds the exchange.
-    spread = not gpu.units < 6 * rows <= 6 * gpu.units
+    # From about a row to each unit, spreading the rows only adds the exchange, unless a block could barely hold one.
+    spread = 6 * rows <= gpu.units or (rows > gpu.units and width > 12288)
 
     def can_run(variant: Variant) -> bool:
         p = variant.params
@@ -30,7 +30,8 @@ def choose_rowwise(
         held = p["block"] * p["cluster"]
         if p["span"] == "piece":
             return variant.name != forced.variant, not p["aligned"], held if small or width < held else -held
-        return variant.name != forced.variant, not p["aligned"], width > held, held, (p["cluster"] > 1) != spread
+        shape = width > held, held, (p["cluster"] > 1) != spread, p["span"] == "loop"
+        return variant.name != forced.variant, not p["aligned"], *shape
 
     variant = min(filter(can_run, gpu.manifest.select(op=op, dtype=dtype, fp8=fp8)), key=rank)
     p = variant.params

@@ -95,6 +95,13 @@ def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
 def _gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     """Ragged in every dimension: several turns of the main loop, then less than one, split."""
     p = variant.params
+    if p["weight"] in INTEGER_FORMATS:
+        generator = torch.Generator(device).manual_seed(0)
+        for m, k in ((p["block_m"] - 1, 4 * queue_bytes(variant) + 96), (1, 416)):
+            weight = samples.random_integers(generator, p["weight"], p["block_n"] + 48, k, 128)
+            real = [weight.dequantize(torch.float64)]
+            yield _fused_error(generator, p | {"norm": False}, m, real, weight=[weight], swiglu=False)
+        return
     queue = queue_bytes(variant) // (1 if p["weight"] == "fp8" else 2)
     for m, k, static_weight, split_k in ((p["block_m"] - 1, 2 * queue + 144, True, 1), (1, 400, False, 2)):
         n = 128 * (p["scales"] == "blocks") + p["block_n"] + 3 * row_step(variant)

@@ -8,7 +8,7 @@ from pathlib import Path
 import torch
 
 from ..models.shapes import linear_shapes
-from ..ops.linear_plan import MOST_ROWS
+from ..ops.linear_vendor import MOST_ROWS
 from ..runtime import gemm_choice, tuning_file
 from ..runtime.devices import Gpu
 from ..runtime.paths import record_paths

@@ -51,5 +51,5 @@ def expect(key: Hashable, args: Sequence[Any], run: Run) -> None:
         run,
     )
     # Those with more tensors come first, because comparing a tensor with None is slow.
-    listed = [repeat, *plans.get(key, ())[: _MOST_REPEATS - 1]]
-    remember(key, sorted(listed, key=lambda each: -len(each.tensors(args))))
+    listed = [tuple(repeat), *plans.get(key, ())[: _MOST_REPEATS - 1]]  # a plain tuple unpacks faster
+    remember(key, sorted(listed, key=lambda each: -len(Repeat(*each).tensors(args))))

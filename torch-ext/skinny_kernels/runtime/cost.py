@@ -102,6 +102,6 @@ def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
         lead = 0.95 if p.m > 8 else 0.9
     elif p.dtype != "fp8":
         lead = 1.12
-    else:  # cuBLAS pays for precise sums
-        lead = 0.9 if stream < 2 else 1.03 if p.static_weight else 0.98
+    else:  # cuBLAS pays for precise sums, and is ahead only on middling weights
+        lead = 0.9 if not 2 < stream < 20 else 1.03 if p.static_weight else 0.98
     return vendor < lead * kernel_time(gpu, p, choice)

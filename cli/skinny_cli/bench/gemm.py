@@ -20,9 +20,12 @@ SHAPES = {
     "1B": [(3072, 2048), (2048, 2048), (16384, 2048), (2048, 8192)],
     "0.6B": [(4096, 1024), (1024, 2048), (6144, 1024), (1024, 3072)],
 }
-# Qwen2.5-7B, Phi-3-mini and SmolLM2-135M. Only the margins for routing to torch were set with these in view.
-UNSEEN = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944), (9216, 3072), (3072, 3072), (16384, 3072)]
-UNSEEN += [(3072, 8192), (960, 576), (3072, 576), (576, 1536), (49152, 576)]
+# Qwen2.5-7B, Phi-3-mini and SmolLM2-135M, which the cost model was fitted to as well.
+FITTED = [(4608, 3584), (3584, 3584), (37888, 3584), (3584, 18944), (9216, 3072), (3072, 3072), (16384, 3072)]
+FITTED += [(3072, 8192), (960, 576), (3072, 576), (576, 1536), (49152, 576)]
+# Gemma 2 2B, Mistral NeMo and Qwen2.5-0.5B. Nothing is fitted to these.
+UNSEEN = [(4096, 2304), (2304, 2048), (18432, 2304), (2304, 9216), (6144, 5120), (5120, 4096), (28672, 5120)]
+UNSEEN += [(5120, 14336), (1152, 896), (896, 896), (9728, 896), (896, 4864)]
 SEEN = list(dict.fromkeys(shape for shapes in SHAPES.values() for shape in shapes))
 FORMATS = ("fp8", "bf16")
 
@@ -136,7 +139,7 @@ def _gemm_summary(rows: list[Row]) -> list[Row]:
 def sweep_suite(bench: Bench) -> Results:
     """The worst case: calls as users make them, so some go to torch's GEMM. Row counts straddle each tile."""
     rows = []
-    for row, gemm, calls in _problems(bench, SEEN + UNSEEN, (1, 2, 5, 8, 9, 16, 17, 32, 33, 47, 64), "Sweep"):
+    for row, gemm, calls in _problems(bench, SEEN + FITTED + UNSEEN, (1, 2, 5, 8, 9, 16, 17, 32, 33, 47, 64), "Sweep"):
         exact = gemm.exact()
         graphs = [bench.timing.capture(peer, calls) for peer in _checked_vendor_calls(gemm, exact)]
         for name, static in (("static", True), ("not static", False)):

@@ -1,4 +1,4 @@
-"""Every feature through each interface, against stock PyTorch through the same one, on sizes never tuned on."""
+"""Every feature through each interface, against stock PyTorch through the same one."""
 
 import functools
 import statistics
@@ -18,6 +18,7 @@ from .rows import compile_anew
 # The MLPs of Qwen2.5 1.5B and 14B, up to ten times the rows that the kernels are made for; and ten times the width.
 SIZES = [Size(rows, k, n) for k, n in ((1536, 8960), (5120, 13824)) for rows in (1, 7, 48, 640)]
 SIZES += [Size(3, 40960, 4352)]
+SIZES += [Size(rows, 2560, 9728) for rows in (1, 7, 48, 640)]  # Qwen3 4B, which nothing is fitted to
 # Each costs seconds. Between them they have every form of registered op, and torch's GEMM behind ours.
 COMPILED = {
     ("rms_norm, residual", SIZES[4]),

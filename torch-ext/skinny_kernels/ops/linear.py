@@ -46,7 +46,7 @@ def linear(
         static_weight: a promise that `weight` and `norm_weight` were not written since the stream was last
             synchronised, nor inside the current graph. The kernel then reads them before earlier kernels end.
         split_k: into how many parts to cut K, at most. Fewer are used where K is short, or where the fp32
-            partial results would pass 128 MiB. None chooses.
+            partial results would pass 128 MiB. None chooses, and so do integer weights.
         norm_weight: (K,). With it, `rms_norm(x, norm_weight, eps)` takes the place of x.
         swiglu: the result is silu(gate) * up, (..., I), where `weight` is (gate, up) or one (2 * I, K), gate first.
         residual: (..., N). The result is added to it in place, and it is returned. For one weight, without `swiglu`.

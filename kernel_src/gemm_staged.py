@@ -25,7 +25,7 @@ class Queue(NamedTuple):
 
     weight: gl.shared_memory_descriptor  # (slots, lines, slice), where words of 4-bit values count for 8
     x: gl.shared_memory_descriptor
-    weight_scales: gl.shared_memory_descriptor  # (slots * blocks of 128 in a slice, lines), or () if not in the loop
+    weight_scales: gl.shared_memory_descriptor  # (slots, blocks of 128 in a slice * lines), or () if not in the loop
     x_scales: gl.shared_memory_descriptor
     filled: gl.shared_memory_descriptor  # a barrier for each slot
     emptied: gl.shared_memory_descriptor
@@ -70,13 +70,12 @@ def _fetch_scales(
     SLICE: gl.constexpr,
     PACKED: gl.constexpr,
 ) -> None:
-    line = gl.arange(0, ring.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
-    row = line // SLICES
-    for i in gl.static_range(SLICE // 128):
-        k = at + line % SLICES * SLICE + 128 * i
-        address = scale_address(scales, operand.first_row + row, tile.first_k + k) + (row % 16 if PACKED else 0)
-        inside = (row < operand.rows) & (k < tile.depth)
-        async_copy.async_copy_global_to_shared(ring.index(slot * (SLICE // 128) + i), address, inside)
+    LINES: gl.constexpr = ring.shape[1] // (SLICE // 128)
+    index = gl.arange(0, ring.shape[1], gl.BlockedLayout([1], [32], [gl.num_warps()], [0]))
+    line = index % LINES
+    row, k = line // SLICES, at + line % SLICES * SLICE + index // LINES * 128
+    address = scale_address(scales, operand.first_row + row, tile.first_k + k) + (row % 16 if PACKED else 0)
+    async_copy.async_copy_global_to_shared(ring.index(slot), address, (row < operand.rows) & (k < tile.depth))
 
 
 @gluon.jit
@@ -175,7 +174,9 @@ def _consume(
     column = tile.weight.first_row + gl.arange(0, BLOCK_N, gl.SliceLayout(1, OUT))[:, None]
     row = tile.x.first_row + gl.arange(0, BLOCK_M, gl.SliceLayout(0, OUT))[None, :]
     wait_for_earlier_kernels(T)
-    terms = load_terms(e, row, column, queue.weight.dtype.is_fp8() and not BLOCK_SCALES, T)
+    PACKED: gl.constexpr = queue.weight.dtype.is_int()  # which leaves no registers for a bias
+    if not PACKED:
+        terms = load_terms(e, row, column, queue.weight.dtype.is_fp8() and not BLOCK_SCALES, T)
 
     acc = gl.zeros([W_LINES, X_LINES], gl.float32, ACC)
     slot, phase = 0, 0
@@ -188,6 +189,8 @@ def _consume(
         mbarrier.arrive(queue.emptied.index(slot))
         slot, phase = _advance(slot, phase, queue.x.shape[0])
 
+    if PACKED:
+        terms = load_terms(e, row, column, False, T)
     if SLICES > 1:
         w_slice = gl.arange(0, W_LINES, gl.SliceLayout(1, ACC))[:, None] % SLICES
         x_slice = gl.arange(0, X_LINES, gl.SliceLayout(0, ACC))[None, :] % SLICES
@@ -218,7 +221,7 @@ def staged_loop(
     W_BITS: gl.constexpr = W_DTYPE.primitive_bitwidth
     X_BITS: gl.constexpr = DTYPE.primitive_bitwidth
     PLAIN: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    BLOCKS: gl.constexpr = DEPTH * SLICE // 128
+    BLOCKS: gl.constexpr = SLICE // 128
     if W_BITS == 4:
         gl.static_assert(SLICES == 1)
         weights = gl.allocate_shared_memory(
@@ -229,8 +232,8 @@ def staged_loop(
     queue = Queue(
         weights,
         gl.allocate_shared_memory(DTYPE, [DEPTH, X_LINES, SLICE], gl.NVMMASharedLayout(128, X_BITS)),
-        gl.allocate_shared_memory(gl.float32, [BLOCKS, W_LINES], PLAIN) if BLOCK_SCALES else (),
-        gl.allocate_shared_memory(gl.float32, [BLOCKS, X_LINES], PLAIN) if BLOCK_SCALES and X_BITS == 8 else (),
+        gl.allocate_shared_memory(gl.float32, [DEPTH, BLOCKS * W_LINES], PLAIN) if BLOCK_SCALES else (),
+        gl.allocate_shared_memory(gl.float32, [DEPTH, BLOCKS * X_LINES], PLAIN) if BLOCK_SCALES and X_BITS == 8 else (),
         gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout()),
         gl.allocate_shared_memory(gl.int64, [DEPTH, 1], mbarrier.MBarrierLayout()),
     )
@@ -239,7 +242,7 @@ def staged_loop(
         mbarrier.init(queue.emptied.index(i), count=1)
     # A producer holds an address for each of its 16-byte copies; the consumers get the registers that are left.
     COPIES: gl.constexpr = (W_LINES * W_BITS + X_LINES * X_BITS) * SLICE // (128 * 32 * PRODUCER_WARPS)
-    REGISTERS: gl.constexpr = ((44 if BLOCK_SCALES else 36) + 3 * COPIES + 7) // 8 * 8
+    REGISTERS: gl.constexpr = ((52 if W_BITS == 4 else 44 if BLOCK_SCALES else 36) + 3 * COPIES + 7) // 8 * 8
     total, terms, row, column = gl.warp_specialize(
         [
             (_consume, (queue, tile, epilogue, T, SLICES, BLOCK_SCALES)),

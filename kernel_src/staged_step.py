@@ -45,6 +45,14 @@ def _unpack(unit: gl.shared_memory_descriptor, groups: gl.shared_memory_descript
 
 
 @gluon.jit
+def _scales(
+    ring: gl.shared_memory_descriptor, slot: gl.tensor, PART: gl.constexpr, PARTS: gl.constexpr
+) -> gl.shared_memory_descriptor:
+    LINES: gl.constexpr = ring.shape[1] // PARTS
+    return ring.index(slot).slice(PART * LINES, LINES)
+
+
+@gluon.jit
 def multiply_add(queue: gl.tuple, slot: gl.tensor, acc: gl.tensor, BLOCK_SCALES: gl.constexpr) -> gl.tensor:
     ACC: gl.constexpr = acc.type.layout
     LEFT: gl.constexpr = gl.DotOperandLayout(0, ACC, 2)
@@ -61,7 +69,7 @@ def multiply_add(queue: gl.tuple, slot: gl.tensor, acc: gl.tensor, BLOCK_SCALES:
     # Nothing waits between the parts, so one is widened while the one before it is multiplied.
     for i in gl.static_range(PARTS):
         if PACKED:
-            left = _unpack(w.slice(16 * i, 16, 1), queue.weight_scales.index(slot * PARTS + i), DTYPE)
+            left = _unpack(w.slice(16 * i, 16, 1), _scales(queue.weight_scales, slot, i, PARTS), DTYPE)
             left = gl.convert_layout(left, LEFT, assert_trivial=True)
         elif WIDENS:
             left = widen(w.slice(i * PART, PART, 1).load(LEFT), DTYPE)
@@ -80,8 +88,8 @@ def multiply_add(queue: gl.tuple, slot: gl.tensor, acc: gl.tensor, BLOCK_SCALES:
             product = products[i]
             if BLOCK_SCALES:
                 if DTYPE.is_fp8():
-                    product *= queue.x_scales.index(slot * PARTS + i).load(gl.SliceLayout(0, ACC))[None, :]
-                scale = queue.weight_scales.index(slot * PARTS + i).load(gl.SliceLayout(1, ACC))
+                    product *= _scales(queue.x_scales, slot, i, PARTS).load(gl.SliceLayout(0, ACC))[None, :]
+                scale = _scales(queue.weight_scales, slot, i, PARTS).load(gl.SliceLayout(1, ACC))
                 if PACKED:
                     scale = group_scale(scale.to(gl.uint32, bitcast=True)) * _shrinking(DTYPE)
                 product *= scale[:, None]

@@ -144,7 +144,7 @@ def _produce(
         keep_rolled(T)
         at = gl.where(step < steps, step, step - steps) * STEP
         mbarrier.wait(queue.emptied.index(slot), phase)
-        if BLOCK_SCALES:
+        if BLOCK_SCALES or queue.weight.dtype != queue.x.dtype:
             # The wait orders the consumers' loads before these copies, but racecheck sees that only after a barrier.
             gl.thread_barrier()
         _fetch(queue.weight.index(slot), w_source, at, end)

@@ -53,7 +53,7 @@ def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Ite
         row: Row = {"bits": bits, "shape": f"{n}x{k}", "M": m, "floor": size / bench.ceiling, "ours": time_ours()}
         with bench.force(pdl=False):
             row["no PDL"] = time_ours()
-        for variant in variants(dtype="bf16", weight=f"int{bits}", norm=False):
+        for variant in (v for v in variants(dtype="bf16", weight=f"int{bits}") if not v.params.get("norm")):
             with bench.force(variant=variant.name):
                 row["our best variant"] = min(time_ours(), row.get("our best variant", torch.inf))
         for name, (settings, real) in peers.items():

@@ -46,8 +46,9 @@ def staged(block_m: int, block_n: int, *, depth: int, slice_bytes: int = 256, fi
 
 
 # Tiles by the kind of GEMM: x and weight of one type with outer scales ("plain"); an FP8 weight with 16-bit x and
-# outer scales ("widening"); an FP8 weight with block scales, whose tiles serve the kind before it too; more
-# of those for FP8 x; and 4-bit weights in groups of 128, for more rows than `gemm_packed` is quick at.
+# outer scales ("widening"); an FP8 weight with block scales, whose tiles serve the kind before it too; and
+# 4-bit weights in groups of 128, for more rows than `gemm_packed` is quick at. A kind that starts with a type has more
+# tiles for x of that type alone.
 HOPPER_TILES = {
     "plain": [
         direct(8, 16, warps=4, slice_bytes=256),
@@ -98,11 +99,8 @@ HOPPER_TILES = {
         staged(64, 64, depth=4, slice_bytes=128),
     ],
     "fp8 blocks": [staged(64, 128, depth=6, slice_bytes=128, fit=1)],
-    "int4": [
-        staged(32, 64, depth=4, slice_bytes=128),
-        staged(64, 128, depth=4, slice_bytes=128, fit=1),
-        staged(64, 64, depth=5, slice_bytes=128, fit=1),
-    ],
+    "int4": [staged(32, 64, depth=4, slice_bytes=128), staged(64, 128, depth=4, slice_bytes=128, fit=1)],
+    "bf16 int4": [staged(64, 64, depth=5, slice_bytes=128, fit=1)],
 }
 # The staged loop needs Hopper's warpgroup instruction, so tall direct tiles stand in for it.
 AMPERE_TILES = {
@@ -173,9 +171,9 @@ def _gemms(target: Target) -> Iterator[Variant]:
     formats = [(dtype, dtype, "outer", "plain") for dtype in (*HALVES, "fp8")]
     formats += [(dtype, "fp8", "outer", "widening") for dtype in HALVES]
     formats += [(dtype, "fp8", "blocks", "blocks") for dtype in (*HALVES, "fp8")]
-    formats += [("fp8", "fp8", "blocks", "fp8 blocks"), *((dtype, "int4", "blocks", "int4") for dtype in HALVES)]
+    formats += [(dtype, "int4", "blocks", "int4") for dtype in HALVES]
     for dtype, weight, scales, kind in formats:
-        listed = tiles.get(kind, [])[: 2 if (dtype, kind) == ("fp16", "int4") else None]  # for the budget
+        listed = tiles.get(kind, []) + tiles.get(f"{dtype} {kind}", [])
         # Widening to fp16 is a quarter of the work of widening to bf16, and not worth doing early.
         plain = [t._replace(loop="direct") if t.loop == "early" else t for t in listed]
         for tile in {t[:-1]: t for t in plain}.values() if dtype == "fp16" else listed:

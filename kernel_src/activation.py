@@ -3,10 +3,12 @@
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+LOG2_E = gl.constexpr(1.4426950408889634)
+
 
 @gluon.jit
 def sigmoid(x: gl.tensor, ARCH: gl.constexpr) -> gl.tensor:
-    return ARCH.reciprocal(1.0 + gl.exp2(x * -1.4426950408889634))
+    return ARCH.reciprocal(1.0 + gl.exp2(x * -LOG2_E))
 
 
 @gluon.jit

@@ -74,6 +74,7 @@ def _store(
     weighted: gl.tensor,
     factor: gl.tensor,
     scale: gl.tensor,
+    after: gl.tuple,
     inside: gl.tensor,
     OP: gl.constexpr,
     ARCH: gl.constexpr,
@@ -83,6 +84,8 @@ def _store(
         y = gl.div_rn(weighted, scale[:, None])  # a true division gives torch's bits, ties included
     else:
         y = weighted * factor[:, None]
+    if len(after) > 0:
+        y = (y + after[0].to(gl.float32)) * after[1].to(gl.float32)
     if OUT.is_fp8():
         y = ARCH.clamp_for_fp8(y)
     gl.store(out, y.to(OUT), inside)
@@ -116,6 +119,7 @@ def rowwise(
     CLUSTER: gl.constexpr,
     ALIGNED: gl.constexpr,
     FP32_WEIGHT: gl.constexpr = False,
+    ADDS: gl.constexpr = False,
 ) -> None:
     """out = f(x) / scale, in fp32 with one rounding, where f is, by OP:
 
@@ -123,7 +127,8 @@ def rowwise(
     silu_mul  silu(x) * other; or with `gelu`, gelu(x) * other
     quantize  x
 
-    Only FP8 outputs have a scale. With `dynamic` it is written, one per row, and otherwise read.
+    A norm with ADDS only reads `other`: out = (f(x) + other) * scale, and that scale is one DTYPE value, or null.
+    Otherwise only FP8 outputs have a scale. With `dynamic` it is written, one per row, and otherwise read.
     A block holds ROWS x BLOCK elements in registers. The grid's first axis runs along a row, the other two
     down the rows. SPAN says how blocks share a row:
 
@@ -147,7 +152,7 @@ def rowwise(
     column = part * BLOCK + gl.arange(0, BLOCK, gl.SliceLayout(0, LAYOUT))[None, :]
     live = (row < rows)[:, None]
     inside = live & (column < width)
-    has_other = other.to(gl.int64) != 0
+    has_other = (other.to(gl.int64) != 0) & (not ADDS)
     if ALIGNED and ROWS == 1:
         if prefetch != 0:
             size = 2 * gl.minimum(BLOCK, width - part * BLOCK) * (tile < rows)
@@ -167,6 +172,9 @@ def rowwise(
     norm_weight = _load_weight(weight, column, width, OP)
     ARCH.wait_for_earlier_kernels()
     values = _load_values(x, other, has_other, inside, gelu, OP, FP8, ARCH)
+    after = ()
+    if ADDS:
+        after = gl.load(other, inside), gl.load(scale.to(gl.pointer_type(DTYPE)), scale.to(gl.int64) != 0, 1.0)
     factor = gl.full([ROWS], 1.0, gl.float32, gl.SliceLayout(1, LAYOUT))
     divisor = factor
     if FP8 and (OP == "norm" or SPAN == "piece"):
@@ -197,7 +205,7 @@ def rowwise(
         factor = factor / divisor
         factor = gl.where(factor > 3e38, 3e38, factor)  # a norm of zeros would give 0 * infinity
 
-    _store(out, weighted, factor, divisor, inside, OP, ARCH)
+    _store(out, weighted, factor, divisor, after, inside, OP, ARCH)
     if SPAN == "loop":
         for at in range(BLOCK, width, BLOCK):
             rest = live & (column < width - at)
@@ -205,4 +213,6 @@ def rowwise(
             more_weighted = _weighted(more, _load_weight(weight, column + at, width, OP), offset, OP)
             if OP == "norm":
                 gl.store(other + at, more, rest & has_other)
-            _store(out + at, more_weighted, factor, divisor, rest, OP, ARCH)
+            if ADDS:
+                after = gl.load(other + at, rest), after[1]
+            _store(out + at, more_weighted, factor, divisor, after, rest, OP, ARCH)

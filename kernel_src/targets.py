@@ -17,7 +17,6 @@ class Quirks:
 
     buffer_loads_stay_temporal: bool = False  # Triton drops their cache modifier
     no_fp8_to_fp16_cast: bool = False
-    no_bf16_multiply: bool = False
     borrowed_register_caps: bool = False  # they were fitted to another target, so a variant may spill under its own
     # toolchain/amdgcn.py describes these two.
     packed_fp32_erratum: bool = False
@@ -110,7 +109,7 @@ _SM_80 = Target(
     name="sm_80",
     arch="nvidia",
     tiles="ampere",
-    quirks=Quirks(no_bf16_multiply=True, borrowed_register_caps=True),
+    quirks=Quirks(borrowed_register_caps=True),
     family=("sm_86", "sm_89"),  # not sm_87: Jetson's GPUs load only binaries that were built for them
     backend="cuda",
     vendor_gemm="cublas",

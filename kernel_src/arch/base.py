@@ -146,8 +146,8 @@ class Arch(ABC):
         """(word & MASK) | into, in one instruction even where `into` is a constant."""
 
     @abstractmethod
-    def multiply_bf16_pairs(self, a: gl.tensor, b: gl.tensor) -> gl.tensor:
-        """The products of two tensors of words, each of which holds two bf16 values."""
+    def fma_bf16_pairs(self, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+        """a * b + c, for tensors of words that each hold two bf16 values."""
 
     @JitMethod
     def add_rounded(self, a: gl.tensor, b: gl.tensor, CASTS_TO_FP8: gl.constexpr) -> gl.tensor:

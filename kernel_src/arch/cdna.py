@@ -35,9 +35,10 @@ def _bytes(words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _rounded_product(a: gl.tensor, b: gl.tensor) -> gl.tensor:
-    """The product of two fp32 words, with bf16's nearest value in the high half."""
-    return (a.to(gl.float32, bitcast=True) * b.to(gl.float32, bitcast=True)).to(gl.uint32, bitcast=True) + 0x8000
+def _rounded_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    """a * b + c for fp32 words, with bf16's nearest value in the high half."""
+    a, b, c = a.to(gl.float32, bitcast=True), b.to(gl.float32, bitcast=True), c.to(gl.float32, bitcast=True)
+    return (a * b + c).to(gl.uint32, bitcast=True) + 0x8000
 
 
 class Cdna(Arch):
@@ -150,9 +151,9 @@ class Cdna(Arch):
         return (word & MASK) | gl.inline_asm_elementwise("", "=v,0", [into], gl.uint32, True, 1)
 
     @JitMethod
-    def multiply_bf16_pairs(self, a: gl.tensor, b: gl.tensor) -> gl.tensor:
+    def fma_bf16_pairs(self, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
         HIGH: gl.constexpr = 0xFFFF0000
-        return (_rounded_product(a << 16, b << 16) >> 16) | (_rounded_product(a & HIGH, b & HIGH) & HIGH)
+        return (_rounded_fma(a << 16, b << 16, c << 16) >> 16) | (_rounded_fma(a & HIGH, b & HIGH, c & HIGH) & HIGH)
 
     @JitMethod
     def add_rounded(self, a: gl.tensor, b: gl.tensor, CASTS_TO_FP8: gl.constexpr) -> gl.tensor:

@@ -222,13 +222,8 @@ class Nvidia(Arch):
         return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [word, gl.full_like(word, MASK), into], gl.uint32, True, 1)
 
     @JitMethod
-    def multiply_bf16_pairs(self, a: gl.tensor, b: gl.tensor) -> gl.tensor:
-        if self.target.quirks.no_bf16_multiply:
-            # Adding -0.0 changes no product, not even the sign of a zero.
-            ASM: gl.constexpr = "{ .reg .b32 zero; mov.b32 zero, 0x80008000; fma.rn.bf16x2 $0, $1, $2, zero; }"
-            return gl.inline_asm_elementwise(ASM, "=r,r,r", [a, b], gl.uint32, True, 1)
-        else:
-            return gl.inline_asm_elementwise("mul.rn.bf16x2 $0, $1, $2;", "=r,r,r", [a, b], gl.uint32, True, 1)
+    def fma_bf16_pairs(self, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+        return gl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], gl.uint32, True, 1)
 
     @JitMethod
     def clamp_for_fp8(self, y: gl.tensor) -> gl.tensor:

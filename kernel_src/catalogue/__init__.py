@@ -1,5 +1,6 @@
 """The variants that each target gets. Sparse on purpose: sizes, strides and cheap options are run-time arguments."""
 
+import itertools
 from collections.abc import Iterator
 
 from triton import JITFunction
@@ -53,8 +54,8 @@ def _gemms(tiles: TileSet) -> Iterator[Recipe]:
 def _fused_gemms(tiles: TileSet) -> Iterator[Recipe]:
     for (dtype, weight), fused in tiles.fused.items():
         for swiglu, listed in ((False, fused.plain), (True, fused.swiglu)):
-            for tile in listed:
-                yield _gemm(gemm_fused, tile, DTYPE=dtype, WEIGHT=weight, NORM=dtype == "bf16", SWIGLU=swiglu)
+            for tile, norm in itertools.product(listed, (True, False) if dtype == "bf16" else (False,)):
+                yield _gemm(gemm_fused, tile, DTYPE=dtype, WEIGHT=weight, NORM=norm, SWIGLU=swiglu)
 
 
 def _gemm(kernel: JITFunction, tile: GemmTile, **params: object) -> Recipe:
@@ -78,9 +79,10 @@ def _attention(tiles: TileSet) -> Iterator[Recipe]:
     for dtype in HALVES:
         for tile in tiles.attention:
             params = {"DTYPE": dtype, "HEADS": tile.heads, "WIDTH": tile.width, "SLOTS": tile.slots}
-            params |= {"CAPS": True} if tile.caps else {}
+            params |= ({"CAPS": True} if tile.caps else {}) | ({"PARTS": tile.parts} if tile.parts > 1 else {})
             yield Recipe(decode_attention, tile.warps, params, register_cap(tile.warps, tile.fit))
-        yield from (Recipe(merge_attention, 4, {"DTYPE": dtype, "SPLITS": 32, "WIDTH": width}) for width in (128, 256))
+        for splits, width in ((32, 128), (128, 32)):
+            yield Recipe(merge_attention, 4, {"DTYPE": dtype, "SPLITS": splits, "WIDTH": width})
 
 
 def _bitserial(tiles: TileSet, lanes: int) -> Iterator[Recipe]:
@@ -105,6 +107,7 @@ def _row_kernels(tiles: TileSet, lanes: int) -> Iterator[Recipe]:
         ("norm", True, norms, {}),
         ("norm", False, few, {"FP32_WEIGHT": True}),
         ("norm", True, few, {"FP32_WEIGHT": True}),
+        ("norm", False, [*few, RowTile("row", 4096, 512), RowTile("row", 8192, 1024)], {"ADDS": True}),
         ("silu_mul", False, pieces, {}),
         ("silu_mul", True, pieces + rows, {}),
         ("quantize", True, pieces + rows, {}),

@@ -49,7 +49,11 @@ CDNA = TileSet(
     fused=dict.fromkeys([("bf16", "bf16"), ("fp16", "fp16"), ("bf16", "fp8"), ("fp16", "fp8")], _FUSED),
     packed=_packed,
     # A narrower head would not fill a wave's 16-byte loads.
-    attention=[AttentionTile(16, 128, 16, warps=4), AttentionTile(16, 256, 16, warps=4, caps=True)],
+    attention=[
+        AttentionTile(16, 128, 16, warps=4),
+        AttentionTile(16, 256, 16, warps=4, caps=True, parts=2),
+        AttentionTile(16, 512, 16, warps=4, caps=True, parts=4),
+    ],
     bitserial=[
         BitserialTile("popcount", 1, 32, 2, 2, 2),
         BitserialTile("popcount", 1, 32, 2, 2, 8),

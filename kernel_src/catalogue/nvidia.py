@@ -89,7 +89,7 @@ _FUSED = {
     ("bf16", "bf16"): _FUSED_16,
     ("fp16", "fp16"): _FUSED_16,
     ("bf16", "fp8"): FusedTiles(
-        [early(16, warps=8), direct(8, 16, warps=8)],
+        [early(16, warps=8), direct(8, 16, warps=8, fit=3)],
         [*_SWIGLU_FP8, early(32, warps=4, slice_bytes=256, fit=2)],
     ),
     ("fp16", "fp8"): FusedTiles([direct(8, 16, warps=8)], _SWIGLU_FP8),
@@ -122,7 +122,8 @@ AMPERE = TileSet(
         AttentionTile(8, 64, 16, warps=4, fit=3),
         AttentionTile(8, 128, 16, warps=8),
         AttentionTile(8, 128, 16, warps=4, fit=3),
-        AttentionTile(8, 256, 16, warps=4, caps=True),
+        AttentionTile(8, 256, 16, warps=8, caps=True, parts=2),
+        AttentionTile(8, 512, 16, warps=8, caps=True, parts=4),
     ],
     bitserial=[
         BitserialTile("popcount", 1, 32, 8, 2, 4),
@@ -137,7 +138,8 @@ AMPERE = TileSet(
 HOPPER = AMPERE._replace(
     gemm=_HOPPER_GEMM,
     packed=functools.partial(_packed, hopper=True),
-    attention=[*AMPERE.attention, AttentionTile(8, 256, 16, warps=8, caps=True)],  # which spills on Ampere
+    # These two spill on Ampere.
+    attention=[*(AttentionTile(8, 256, 16, warps, caps=True) for warps in (4, 8)), *AMPERE.attention],
     cluster_norms=(RowTile("row", 2048, 256, cluster=4), RowTile("row", 2048, 256, cluster=8)),
     cluster_rows=(RowTile("row", 2048, 256, cluster=8), RowTile("row", 4096, 512, cluster=8)),
 )

@@ -39,6 +39,7 @@ class AttentionTile(NamedTuple):
     warps: int
     fit: int | None = None
     caps: bool = False  # whether it can cap the scores, which adds to the loop
+    parts: int = 1  # warps that share a head's width
 
 
 class RowTile(NamedTuple):

@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from ..arch.hopper import finish_before_wait
 from ..formats.dense import load_step, multiply_words, source_of
 from .epilogue import apply_terms, load_terms
-from .norm import add_squares, row_factors
+from .norm import add_squares, row_factors, weighted
 from .sparse import sparse_multiply_add, sparse_result, sparse_zeros
 
 
@@ -30,8 +30,8 @@ def _prefetch(weight: gl.tuple, k: gl.tensor, size: gl.tensor, CODEC: gl.constex
 
 @gluon.jit
 def _load_norm_weight(source: gl.tuple, k: gl.tensor, end: gl.tensor, ARCH: gl.constexpr) -> gl.tuple:
-    """A step of the norm's weight, if there is a norm."""
-    return () if len(source) == 0 else (load_step(source, k, end, 16, ARCH),)
+    """A step of the norm's weight, and its offset, if there is a norm."""
+    return () if len(source) == 0 else (load_step(source[0], k, end, 16, ARCH), source[1])
 
 
 @gluon.jit
@@ -49,7 +49,7 @@ def _step(
     ARCH: gl.constexpr = CODEC.arch
     if len(norm_weight) > 0:
         squares = (add_squares(x, squares[0], ARCH),)
-        x = ARCH.multiply_bf16_pairs(x, norm_weight[0])
+        x = weighted(x, norm_weight[0], norm_weight[1], ARCH)
     if LOOP == "sparse":
         acc = sparse_multiply_add(w, x, accs[0])
     elif LOOP == "early":
@@ -117,7 +117,7 @@ def direct_loop(
     if len(second) > 0:
         w_sources += CODEC.sources(second.weight, second.weight_scales, ROWS, SLICE, ACC)
     if len(norm) > 0:
-        norm_source = source_of(norm.weight, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT)
+        norm_source = source_of(norm.weight, BLOCK_M, SLICE * X_BITS // 32, X_LAYOUT), norm.offset
         squares = (gl.zeros([WARPS, 16, BLOCK_M], gl.float32, ACC),)
     # The last, ragged round of K goes first, so that the main loop needs no masks.
     end = work.columns

@@ -1,4 +1,4 @@
-"""The end of every GEMM: out = acc * x_scale * weight_scale + bias, or out += that.
+"""The end of every GEMM: out = acc * x_scale * weight_scale + bias, or out += multiplier * that.
 
 Loading and storing are separate steps, so that a kernel can hide the loads behind its main loop.
 """
@@ -15,7 +15,7 @@ class Epilogue(NamedTuple):
     out: gl.tensor
     out_stride: gl.tensor
     out_kind: gl.tensor
-    accumulate: gl.tensor
+    accumulate: gl.tuple  # whether to, and the multiplier
     bias: gl.tensor
     bias_kind: gl.tensor  # 0 for none
     x_scales: gl.tuple  # a ScalePointer, or () where there are none to apply
@@ -45,8 +45,8 @@ def load_terms(e: gl.tuple, row: gl.tensor, column: gl.tensor, SCALED: gl.conste
 def _store(e: gl.tuple, y: gl.tensor, row: gl.tensor, column: gl.tensor, DTYPE: gl.constexpr) -> None:
     at = e.out.to(gl.pointer_type(DTYPE)) + column + row * e.out_stride
     inside = (row < e.end_m) & (column < e.end_n)
-    if e.accumulate != 0:
-        y += gl.load(at, inside).to(gl.float32)
+    if e.accumulate[0] != 0:
+        y = y * e.accumulate[1] + gl.load(at, inside).to(gl.float32)
     gl.store(at, y.to(DTYPE), inside)
 
 

@@ -1,6 +1,6 @@
-"""The GEMMs for up to three weights that share x, with an RMSNorm before them and SwiGLU after them.
+"""The GEMMs for up to three weights that share x, with an RMSNorm before them and SwiGLU or GeGLU after them.
 
-The weights stay where they are: a block picks its own by its index. With SwiGLU, a block holds rows of the gate and the
+The weights stay where they are: a block picks its own by its index. With a gate, a block holds rows of the gate and the
 same rows of the up projection.
 """
 
@@ -8,7 +8,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .. import abi
-from ..activation import silu
+from ..activation import silu_or_gelu
 from ..formats import codec_for
 from ..formats.integer_words import GroupPointer
 from ..formats.scales import ScalePointer
@@ -64,7 +64,9 @@ def gemm_fused(
     first_wave: abi.Int,
     scale_stride: abi.Int,
     bias_kind: abi.Int,
+    gelu: abi.Int,
     static_weight: abi.Int,
+    offset: abi.Int,
     eps: abi.Float,
     ARCH: gl.constexpr,
     LOOP: gl.constexpr,
@@ -78,6 +80,8 @@ def gemm_fused(
     DEPTH: gl.constexpr,
 ) -> None:
     """out_i = h @ weight_i.T, scaled and biased, for m <= BLOCK_M. h is x, or with NORM its RMSNorm.
+
+    The norm adds `offset`, 0 or 1, to its weight. With `gelu`, GELU takes the place of SiLU.
 
     A block takes `block_rows` rows of one weight; weight i's blocks start at `first_tile_i`. With SWIGLU it takes
     that many of weight 0, the gate, and of weight 1, and out_0 = silu(gate) * up. Outputs are dense and of DTYPE.
@@ -95,7 +99,7 @@ def gemm_fused(
     epilogue = Epilogue(out, n, (), (), bias, bias_kind, (), ScalePointer(scale, scale_stride, 0, 0), m, end_n, ())
     norm, up = (), ()
     if NORM:
-        norm = FoldedNorm(Operand(norm_weight, 0, 0, 1), eps)
+        norm = FoldedNorm(Operand(norm_weight, 0, 0, 1), eps, (offset,))
     if SWIGLU:
         up = SecondWeight(
             Operand(weight_1 + first_n * weight_stride, weight_stride, first_n, rows.rows),
@@ -105,7 +109,7 @@ def gemm_fused(
     CODEC: gl.constexpr = codec_for(ARCH, WEIGHT, DTYPE, 0)
     SLICE: gl.constexpr = SLICE_BYTES * 8 // CODEC.bits
     ys, row, column = direct_loop(work, epilogue, norm, up, CODEC, BLOCK_M, BLOCK_N, SLICE, DEPTH, LOOP)
-    y = silu(ys[0], ARCH) * ys[1] if SWIGLU else ys[0]
+    y = silu_or_gelu(ys[0], gelu, ARCH) * ys[1] if SWIGLU else ys[0]
     gl.store(out.to(gl.pointer_type(DTYPE)) + row * n + column, y.to(DTYPE), (row < m) & (column < end_n))
 
 
@@ -152,8 +156,10 @@ def gemm_packed(
     out_kind: abi.Int,
     accumulate: abi.Int,
     swiglu: abi.Int,
+    gelu: abi.Int,
     static_weight: abi.Int,
     eps: abi.Float,
+    multiplier: abi.Float,
     ARCH: gl.constexpr,
     DTYPE: gl.constexpr,
     WEIGHT: gl.constexpr,
@@ -165,8 +171,9 @@ def gemm_packed(
 ) -> None:
     """For integer weights: out_i = h @ weight_i.T + bias_i, or out_i += that, on a grid of (N tiles, M tiles).
 
-    h is x, or with NORM its RMSNorm. Weight i's blocks start at `first_tile_i`. The strides of the weights' values
-    and groups are in bytes, from one tile of 16 rows to the next. Outputs are dense.
+    h is x, or with NORM its RMSNorm, which has no offset: unpacking leaves no time for one. Weight i's blocks start at
+    `first_tile_i`. The strides of the weights' values and groups are in bytes, from one tile of 16 rows to the next.
+    Outputs are dense.
 
     A block of more than 16 rows has two halves. With `swiglu` they are the same rows of weight 0, the gate, and of
     weight 1, and out_0 = silu(gate) * up. Without it the second follows the first, so one binary serves both.
@@ -186,14 +193,14 @@ def gemm_packed(
     rows, groups = _share(part, first_n, strides, max(16, BLOCK_N // 2))
     x_rows = Operand(x + first_m * x_stride, x_stride, first_m, m - first_m)
     work = BlockWork(x_rows, rows, 0, k, static_weight, index < first_wave, (), groups)
-    epilogue = Epilogue(out, n.to(gl.int64), out_kind, accumulate, bias, bias_kind, (), (), m, n, ())
+    epilogue = Epilogue(out, n.to(gl.int64), out_kind, (accumulate, multiplier), bias, bias_kind, (), (), m, n, ())
     norm, second = (), ()
     if NORM:
-        norm = FoldedNorm(Operand(norm_weight, 0, 0, 1), eps)
+        norm = FoldedNorm(Operand(norm_weight, 0, 0, 1), eps, ())
     if BLOCK_N > 16:
         part = _either(swiglu != 0, part, (weight_1, groups_1, bias_1, out, n, own_index))
         rows, groups = _share(part, first_n + (1 - swiglu) * (BLOCK_N // 2), strides, BLOCK_N // 2)
-        second_epilogue = Epilogue(out, n, out_kind, accumulate, part[2], bias_kind, (), (), m, n, ())
+        second_epilogue = Epilogue(out, n, (), (), part[2], bias_kind, (), (), m, n, ())
         second = SecondWeight(rows, groups, second_epilogue)
     ys, row, column = direct_loop(work, epilogue, norm, second, CODEC, BLOCK_M, BLOCK_N, 128, DEPTH, "direct")
     y = ys[0]
@@ -201,7 +208,7 @@ def gemm_packed(
         row, column = row.broadcast_to(y.shape), column.broadcast_to(y.shape)
         second_column = column + BLOCK_N // 2
         if swiglu != 0:
-            y, second_column = silu(y, ARCH) * ys[1], gl.full_like(column, 0) + n
+            y, second_column = silu_or_gelu(y, gelu, ARCH) * ys[1], gl.full_like(column, 0) + n
         # One store, because ptxas miscompiles two in a row (see test_divergence.py).
         y, row, column = gl.join(y, ys[1]), gl.join(row, row), gl.join(column, second_column)
     store_result(epilogue, y, row, column)

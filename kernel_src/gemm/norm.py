@@ -16,6 +16,14 @@ from ..layouts import stack_rows
 class FoldedNorm(NamedTuple):
     weight: gl.tuple  # an Operand whose rows are all the norm's weight
     eps: gl.tensor
+    offset: gl.tuple  # one integer, 0 or 1, to add to the weight; or ()
+
+
+@gluon.jit
+def weighted(x: gl.tensor, weight: gl.tensor, offset: gl.tuple, ARCH: gl.constexpr) -> gl.tensor:
+    """x * (weight + offset), rounded once. Without an offset, -0.0 is added, which is free and changes nothing."""
+    addend = gl.full_like(x, 0x80008000) if len(offset) == 0 else x & (-offset[0]).to(gl.uint32)
+    return ARCH.fma_bf16_pairs(x, weight, addend)
 
 
 @gluon.jit

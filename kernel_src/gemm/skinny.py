@@ -45,6 +45,7 @@ def gemm_skinny(
     out_kind: abi.Int,
     accumulate: abi.Int,
     static_weight: abi.Int,
+    multiplier: abi.Float,
     ARCH: gl.constexpr,
     LOOP: gl.constexpr,
     DTYPE: gl.constexpr,
@@ -95,7 +96,7 @@ def gemm_skinny(
     out += gl.program_id(2) * m * n * 4
     terms = bias, bias_kind, x_scales, weight_scales
     epilogue = Epilogue(
-        out, out_stride, out_kind, accumulate, *terms, m, end_n, (bias_stride,) if BLOCK_M <= 16 else ()
+        out, out_stride, out_kind, (accumulate, multiplier), *terms, m, end_n, (bias_stride,) if BLOCK_M <= 16 else ()
     )
     SLICE: gl.constexpr = SLICE_BYTES * 8 // CODEC.bits
     if LOOP == "staged":
@@ -117,6 +118,7 @@ def sum_splits(
     bias_kind: abi.Int,
     out_kind: abi.Int,
     accumulate: abi.Int,
+    multiplier: abi.Float,
     ARCH: gl.constexpr,
     BLOCK_N: gl.constexpr,
 ) -> None:
@@ -126,7 +128,7 @@ def sum_splits(
     LAYOUT: gl.constexpr = gl.BlockedLayout([1], [ARCH.warp_size], [gl.num_warps()], [0])
     column = gl.program_id(0) * BLOCK_N + gl.arange(0, BLOCK_N, LAYOUT)
     at = partials.to(gl.pointer_type(gl.float32)) + row * n + column
-    epilogue = Epilogue(out, out_stride, out_kind, accumulate, bias, bias_kind, (), (), m, n, ())
+    epilogue = Epilogue(out, out_stride, out_kind, (accumulate, multiplier), bias, bias_kind, (), (), m, n, ())
     ARCH.wait_for_earlier_kernels()
     terms = load_terms(epilogue, row, column, False, ARCH)
     acc = gl.zeros([BLOCK_N], gl.float32, LAYOUT)

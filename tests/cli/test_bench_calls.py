@@ -16,14 +16,21 @@ TINY = ModelShape("tiny", "llama", (64, 64, 2, 2, 1, 2048), {"initializer_range"
 SAMPLED = {"do_sample": True, "top_k": 20, "top_p": 0.95, "repetition_penalty": 1.05}
 SMALLER = {"batch": 2, "prompt": 3, "new": 2, "turns": 1, "larger": 3, "smaller": 2, "calls": 4, "longest": 5}
 SMALLER |= {"context": 6, "messages": (2, 3), "answer": 2}
+VISION = {
+    "qwen3_vl": {"depth": 1, "hidden_size": 64, "intermediate_size": 16, "deepstack_visual_indexes": []},
+    "gemma3": {"num_hidden_layers": 1, "hidden_size": 24, "intermediate_size": 16},
+}
 
 
 def tiny(shape):
     """Of the same family, with the same width of head."""
     head = shape.config().get_text_config().head_dim if shape.family in ("qwen3_vl", "qwen3_5_text") else 16
-    layers = 4 if shape is shapes.QWEN3_5 else 1  # so that one has attention
-    more = shape.more | {"head_dim": head} | ({"linear_num_value_heads": 16} if shape is shapes.QWEN3_5 else {})
-    vision = shape.vision and {"depth": 1, "hidden_size": 64, "intermediate_size": 16, "deepstack_visual_indexes": []}
+    layers = 4 if shape.family == "qwen3_5_text" else 1  # so that one has attention
+    more = {name: value for name, value in shape.more.items() if name != "num_kv_shared_layers"} | {"head_dim": head}
+    more |= {"layer_types": shape.more["layer_types"][-1:]} if "layer_types" in more else {}
+    more |= {"linear_num_value_heads": 16} if shape.family == "qwen3_5_text" else {}
+    more |= {"vocab_size_per_layer_input": 256} if shape.family == "gemma4_text" else {}
+    vision = None if shape.vision is None else VISION[shape.family]
     return dataclasses.replace(shape, sizes=(32, 32, layers, 2, 1, 256), more=more, vision=vision)
 
 
@@ -77,6 +84,7 @@ def test_a_leak_shows(on_cpu, monkeypatch):
         (shapes.SMOLLM3, 3.08),
         (shapes.QWEN3_VL, 4.02),
         (shapes.QWEN3_5, 4.20),
+        (shapes.GEMMA3_4B, 3.88),
     ],
 )
 def test_the_floor_counts_the_text_models_matrices(shape, billions):

@@ -29,21 +29,21 @@ def gemms(gpu):
 
 
 def row_kernels(gpu):
-    forms = [("norm", fp8, True, fp32_weight) for fp8 in (False, True) for fp32_weight in (False, True)]
-    forms += [("silu_mul", False, False, False)]
-    forms += [(op, True, whole_rows, False) for op in ("silu_mul", "quantize") for whole_rows in (False, True)]
+    forms = [("norm", fp8, True, {"fp32_weight": wide}) for fp8 in (False, True) for wide in (False, True)]
+    forms += [("norm", False, True, {"adds": True}), ("silu_mul", False, False, {})]
+    forms += [(op, True, whole_rows, {}) for op in ("silu_mul", "quantize") for whole_rows in (False, True)]
     sizes = itertools.product(HALVES, (1, 64, 4096), [2**i for i in range(7, 17)], (False, True))
-    for (op, fp8, whole_rows, fp32_weight), (dtype, rows, width, aligned) in itertools.product(forms, sizes):
+    for (op, fp8, whole_rows, more), (dtype, rows, width, aligned) in itertools.product(forms, sizes):
         if gpu.manifest.fp8 or not fp8:
-            options = {"whole_rows": whole_rows, "aligned": aligned, "fp32_weight": fp32_weight}
+            options = {"whole_rows": whole_rows, "aligned": aligned, **more}
             yield choose_rowwise(gpu, op, dtype, fp8, rows, width, **options)[0]
 
 
 def others(gpu):
     """Attention, the bit-serial GEMM and the sampler; and the kernels that have one binary for each use."""
-    for dtype, width in itertools.product(HALVES, (64, 128, 256)):
-        for way in attention.ways(gpu, attention.AttentionProblem(dtype, 1, 8, 4, width)):
-            yield from (way.variant, attention.merger_for(gpu.manifest, way.variant))
+    for dtype, width in itertools.product(HALVES, (64, 128, 256, 512)):
+        for way in attention.ways(gpu, attention.AttentionProblem(dtype, 1, 2, 4, width)):
+            yield from (way.variant, way.merger(gpu.manifest))
     for sizes in itertools.product((1, 4, 16, 64), (256, 4096, 28672), (64, 512, 2048), (1, 2, 4, 8), (1, 2, 4, 8)):
         yield choose_tiling(gpu, *sizes).variant
     for samples in (False, True):

@@ -21,8 +21,12 @@ TWO_ROPES = {
 HYBRID = {"layer_types": ["linear_attention", "full_attention"], "head_dim": 64, "linear_num_key_heads": 2}
 HYBRID |= {"linear_num_value_heads": 4, "linear_key_head_dim": 16, "linear_value_head_dim": 32}
 HYBRID |= {"rope_parameters": {"rope_type": "default", "rope_theta": 10.0, "mrope_section": [3, 3, 2]}}
-MULTIPLIERS = {"embedding": 3.0, "residual": 0.4, "attention": 0.11}
+GRANITE = {"embedding_multiplier": 3.0, "residual_multiplier": 0.4, "attention_multiplier": 0.11, "logits_scaling": 1.7}
+DENSE = {"layer_types": ["attention"] * 2, "num_local_experts": 0, "position_embedding_type": "rope"}
 CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}
+GEMMA4 = WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16}
+SHARING = {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
+K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
 MODELS = {
     "llama": ("llama", {}),
     "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -53,7 +57,8 @@ MODELS = {
     ),
     "ministral": ("ministral", WINDOWS),
     "smollm3": ("smollm3", WINDOWS | {"use_sliding_window": True, "no_rope_layers": [1, 0], "eos_token_id": 2}),
-    "granite": ("granite", {f"{part}_multiplier": n for part, n in MULTIPLIERS.items()} | {"logits_scaling": 1.7}),
+    "granite": ("granite", GRANITE),
+    "granite 4": ("granitemoehybrid", GRANITE | DENSE | {"shared_intermediate_size": 80}),
     "olmo2": ("olmo2", {"eos_token_id": 2}),
     "olmo3": ("olmo3", WINDOWS | {"rope_parameters": TWO_ROPES, "max_position_embeddings": 12, "eos_token_id": 2}),
     "qwen3_5": ("qwen3_5_text", HYBRID),
@@ -61,6 +66,9 @@ MODELS = {
     "gemma2": ("gemma2", WINDOWS | CAPS | {"query_pre_attn_scalar": 5, "attn_implementation": "eager"}),
     "gemma3": ("gemma3_text", WINDOWS | {"query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0}),
     "gemma3, wide heads": ("gemma3_text", WINDOWS | {"head_dim": 256}),
+    "gemma4": ("gemma4_text", GEMMA4 | SHARING | {"use_double_wide_mlp": True, "final_logit_softcapping": 3.0}),
+    "gemma4, wide heads": ("gemma4_text", GEMMA4 | K_AS_V | {"global_head_dim": 512, "hidden_size_per_layer_input": 0}),
+    "gemma4_unified": ("gemma4_unified_text", WINDOWS | K_AS_V | {"global_head_dim": 32}),
 }
 UNFUSED = {name: (name, WINDOWS) for name in ("vaultgemma", "exaone4")}
 REPLAY = loop._replay

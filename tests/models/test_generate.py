@@ -226,7 +226,8 @@ def test_an_eager_step_equals_stock(references, name):
     with sk.record_paths() as routes:
         expected, got = (step_by_step(model, tokens) for model in models)
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
-    assert sum(count for route, count in routes.items() if route.op in ("decode_attention", "gated_delta_step")) == 20
+    steps = sum(count for route, count in routes.items() if route.op in ("decode_attention", "gated_delta_step"))
+    assert steps == 10 * models[0].config.num_hidden_layers
 
 
 def test_restore_and_copies(references):

@@ -16,13 +16,20 @@ from ..support import paths
 TOKENS = torch.tensor([[5, 9, 2, 77, 31]])
 
 
+def with_layer_scalars(model):
+    for name, buffer in model.named_buffers():
+        if name.endswith("layer_scalar"):
+            buffer.uniform_(0.5, 0.9)
+    return model
+
+
 def tiny(family="llama", device="cpu", dtype=torch.bfloat16, **more):
     sizes = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2, "vocab_size": 128, "head_dim": 16}
     config = AutoConfig.for_model(family, **sizes | more, num_attention_heads=4, num_key_value_heads=2, pad_token_id=0)
     model = AutoModelForCausalLM.from_config(config, dtype=dtype).eval()
     for parameter in model.parameters():
         parameter.data.normal_(std=0.2 if parameter.dim() > 1 else 0.7)
-    return model.to(device)
+    return with_layer_scalars(model).to(device)
 
 
 @torch.no_grad()

@@ -9,7 +9,8 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import skinny_kernels as sk
 from skinny_kernels.tools import subjects
 
-from .decoding import ALL, HYBRID, LONGROPE, WINDOWS, assert_same, cache_of
+from .decoding import ALL, GEMMA4, HYBRID, LONGROPE, SHARING, WINDOWS, assert_same, cache_of
+from .test_swap import with_layer_scalars
 from .tiny_types import build
 from .walk import MOST_ERROR, error
 
@@ -21,6 +22,12 @@ VIT = {"hidden_size": 32, "intermediate_size": 32, "patch_size": 2}
 QWEN_VIT = VIT | {"depth": 1, "num_heads": 2, "out_hidden_size": 64}
 VIT |= {"num_hidden_layers": 1, "num_attention_heads": 2, "image_size": 8}
 QWEN = {"image_token_id": IMAGE, "vision_start_token_id": START}
+PLACEHOLDERS = {"image_token_id": IMAGE, "video_token_id": 10, "audio_token_id": 33}
+SEEING = (
+    TEXT | WINDOWS | {"global_head_dim": 32, "use_bidirectional_attention": "vision", "final_logit_softcapping": 2.0}
+)
+GEMMA4_VIT = VIT | {"pooling_kernel_size": 2, "num_key_value_heads": 2, "head_dim": 16, "position_embedding_size": 4}
+PATCHES = {"patch_size": 2, "pooling_kernel_size": 1, "mm_embed_dim": 32, "output_proj_dims": 32, "mm_posemb_size": 4}
 CONFIGS = {
     "qwen2_5_vl": QWEN | {"text_config": TEXT | SECTIONS, "vision_config": QWEN_VIT},
     "qwen3_vl": QWEN | {"text_config": TEXT | SECTIONS, "vision_config": QWEN_VIT | {"deepstack_visual_indexes": [0]}},
@@ -31,6 +38,8 @@ CONFIGS = {
         "vision_config": VIT,
         "mm_tokens_per_image": 4,
     },
+    "gemma4": PLACEHOLDERS | {"text_config": SEEING | GEMMA4 | SHARING, "vision_config": GEMMA4_VIT},
+    "gemma4_unified": PLACEHOLDERS | {"text_config": SEEING, "vision_config": PATCHES},
     "mistral3": {"image_token_index": IMAGE, "text_config": TEXT, "vision_config": VIT | {"head_dim": 16}},
 }
 wrappers = pytest.mark.parametrize("name", CONFIGS)
@@ -39,7 +48,7 @@ wrappers = pytest.mark.parametrize("name", CONFIGS)
 def wrapper(name, **text):
     settings = copy.deepcopy(CONFIGS[name])
     settings["text_config"] |= text
-    return build(AutoModelForImageTextToText, AutoConfig.for_model(name, **settings))
+    return with_layer_scalars(build(AutoModelForImageTextToText, AutoConfig.for_model(name, **settings)))
 
 
 def prompt(model, with_images=True):
@@ -51,6 +60,10 @@ def prompt(model, with_images=True):
         inputs["token_type_ids" if name == "gemma3" else "mm_token_type_ids"] = (tokens == IMAGE).long()
     if with_images:
         shape = (32, 24) if "qwen" in name else (2, 3, 8, 8)
+        if "gemma4" in name:
+            side = torch.arange(4 if name == "gemma4" else 2)
+            inputs["image_position_ids"] = torch.cartesian_prod(side, side).repeat(2, 1, 1)
+            shape = (2, len(side) ** 2, 12)
         inputs["pixel_values"] = torch.randn(shape, generator=torch.Generator().manual_seed(0)).to(model.dtype)
         inputs |= {"image_grid_thw": torch.tensor([[1, 4, 4]] * 2)} if "qwen" in name else {}
         inputs |= {"image_sizes": torch.tensor([[8, 8]] * 2)} if name == "mistral3" else {}

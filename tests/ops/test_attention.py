@@ -1,9 +1,12 @@
 import contextlib
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 import skinny_kernels as sk
@@ -14,6 +17,7 @@ from ..simulator.posing import pose_as
 from ..support import bits, laid_out, layouts, paths
 
 NAMES = ("q", "k", "v", "key_cache", "value_cache", "cos", "sin")
+OPTIONS = ("position", "mask", "window", "q_norm", "k_norm", "scale", "offset", "soft_cap", "v_norm", "sinks", "gate")
 
 
 def make(device, slots=40, options=True, dtype="bf16"):
@@ -26,8 +30,10 @@ def make(device, slots=40, options=True, dtype="bf16"):
     st.sampled_from([1, 3, 8, 17]),
     st.integers(1, 2),
     st.sampled_from([1, 2, 17, 128, 129, 385, 1100]),
-    st.sampled_from([(16, 16), (64, 64), (96, 96), (128, 96), (128, 128), (192, 0), (256, 64), (256, 256)]),
-    st.sets(st.sampled_from(["position", "mask", "window", "q_norm", "k_norm", "scale", "offset", "soft_cap"])),
+    st.sampled_from(
+        [(16, 16), (64, 64), (96, 96), (128, 96), (128, 128), (192, 0), (256, 64), (256, 256), (400, 16), (512, 512)]
+    ),
+    st.sets(st.sampled_from(OPTIONS)),
     layouts,
     st.booleans(),
 )
@@ -68,7 +74,7 @@ def assert_same_bits_in_a_larger_cache(case, older, spare):
 @given(
     st.sampled_from(["bf16", "fp16"]),
     st.sampled_from([(1, 1, 1), (2, 3, 2), (1, 17, 1)]),
-    st.sampled_from([64, 128, 256]),
+    st.sampled_from([64, 128, 256, 512]),
     st.sampled_from([1, 2, 128, 129, 130, 257, 385, 386, 513, 900]),
     st.sampled_from([0, 1, 77, 600]),
     st.sampled_from([1, 130, 700, 5000]),
@@ -100,6 +106,22 @@ def test_spare_room_keeps_the_sign_of_zero(gpu):
     assert not tight.any() and tight.signbit().all()
 
 
+def test_a_gate_that_alternates_with_q_is_not_copied(gpu, guarded):
+    case = make(gpu)
+    case.tensors[0], case.options["gate"] = torch.stack((case.tensors[0], case.options["gate"]), 2).unbind(2)
+    with mock.patch("skinny_kernels.runtime.register.dense_copy", None):
+        assert case.error(sk.decode_attention) <= 1
+
+
+@pytest.mark.parametrize("slots", [40, 900])
+def test_sinks_at_their_limits(device, slots):
+    case = make(device, slots)
+    case.options["sinks"][:2] = torch.tensor([-torch.inf, 3e4])
+    result = sk.decode_attention(*case.tensors, **case.options)
+    assert torch.equal(result[:, 0], sk.decode_attention(*case.tensors, **case.options | {"sinks": None})[:, 0])
+    assert not result[:, 1].any()
+
+
 def test_fp32_norm_weights(gpu, may_fall_back):
     case = make(gpu)
     case.options["k_norm"] = case.options["k_norm"].float() * 1.003
@@ -112,11 +134,14 @@ def test_the_meaning_is_transformers(device):
     result = sk.decode_attention(*case.tensors, **o)
     weights = (o[name].double() + o["offset"] for name in ("q_norm", "k_norm"))
     q, k = (torch.nn.functional.rms_norm(t, (64,), next(weights), o["eps"]) for t in (q, k))
+    v = torch.nn.functional.rms_norm(v, (64,), None, o["eps"])
     q, k = apply_rotary_pos_emb(q[:, :, None], k[:, :, None], cos[:, None], sin[:, None])
     for b, position in enumerate(o["position"].tolist()):
         earlier = [s for s in range(position) if o["mask"][b, s] and position - s < o["window"]]
         seen = torch.cat((keys[b, :, earlier], k[b]), 1), torch.cat((values[b, :, earlier], v[b, :, None]), 1)
-        exact = torch.nn.functional.scaled_dot_product_attention(q[b], *seen, scale=o["scale"], enable_gqa=True)[:, 0]
+        layer = SimpleNamespace(sinks=o["sinks"].double(), num_key_value_groups=3, training=False)
+        exact, _ = eager_attention_forward(layer, q[b, None], seen[0][None], seen[1][None], None, scaling=o["scale"])
+        exact = exact[0, 0] * o["gate"][b].double().sigmoid()
         assert (result[b] - exact).norm() < 0.01 * exact.norm()
         assert (case.tensors[3][b, :, position] - k[b, :, 0]).norm() < 0.005 * k[b].norm()
 
@@ -152,7 +177,7 @@ def test_the_workspace_is_held_to_the_cap(gpu, guarded, monkeypatch):
     assert make(gpu, 900).error(sk.decode_attention) <= 1 and guarded == [2 * 6 * 64 * 2]
 
 
-@pytest.mark.parametrize("widths", [(512, 64), (64, 10)])
+@pytest.mark.parametrize("widths", [(528, 64), (64, 10)])
 def test_other_widths_fall_back(gpu, may_fall_back, widths):
     with sk.record_paths() as routes:
         assert Attention.make(gpu, "bf16", (1, 2, 1, 9, *widths), True).error(sk.decode_attention) <= 1
@@ -202,6 +227,8 @@ def test_gradients(gpu, may_fall_back):
         ("window", lambda t: 0),
         ("soft_cap", lambda t: 0.0),
         ("k_norm", lambda t: t[:8]),
+        ("sinks", lambda t: t[:2]),
+        ("gate", lambda t: t.float()),
     ],
 )
 def test_errors_name_the_argument(gpu, name, spoil):

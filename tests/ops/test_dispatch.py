@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import skinny_kernels as sk
 from skinny_kernels._ops import ops
 from skinny_kernels.ops.rows.activation import gelu_mul
+from skinny_kernels.ops.rows.norm import add_normed
 from skinny_kernels.ops.sampling.op import pick_tokens
 from skinny_kernels.runtime import torch_private
 from skinny_kernels.tools import delta_cases
@@ -85,6 +86,7 @@ def every_op(x, residual, gain, weight, q_weight, scale):
     sk.decode_attention(*heads)
     sk.gated_delta_step(*delta_cases.make(x.device, "bf16", (2, 1, 2, 16, 16)))
     gelu_mul(x)
+    add_normed(x, residual, gain, 1e-5, 1.0, False, gain[:1].clone())
     ops.gelu_mul(x, scale, None, None)
     sk.bitserial_dense(x.to(torch.int8), sk.bitpack(weight.to(torch.int8), 2), 2, 2)
     pick_tokens(*pick_call(x[0], torch.ones_like(x[0], dtype=torch.float32), top_k=5))

@@ -1,8 +1,10 @@
 """`linear` with several weights, a norm, SwiGLU or a residual."""
 
+from functools import partial
+
 import pytest
 import torch
-from hypothesis import example, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 
 import skinny_kernels as sk
@@ -40,12 +42,13 @@ def check_fused(device, rows, sizes, k, dtype, kind, layout, normed, biased, swi
 
 
 def assert_fused(result, x, gain, real, biases, swiglu):
+    """`swiglu` may be another activation."""
     h, sizes = x.double() if gain is None else norm(x, gain), [len(weight) for weight in real]
     exact = h @ torch.cat(real).t() + (torch.cat(biases) if biases else 0)
     typical = (h.square() @ torch.cat(real).square().t()).sqrt()
     if swiglu:
         (gate, up), (gate_typical, up_typical) = exact.chunk(2, -1), typical.chunk(2, -1)
-        exact = torch.nn.functional.silu(gate) * up
+        exact = (swiglu if callable(swiglu) else torch.nn.functional.silu)(gate) * up
         typical = (gate_typical + gate.abs()) * (up_typical + up.abs())
     else:
         assert [part.shape[-1] for part in result] == sizes and all(part.is_contiguous() for part in result)
@@ -94,6 +97,44 @@ def test_large_values_stay_finite(device, dtype, swiglu):
     result = sk.linear(x, (weight, weight), norm_weight=gain, swiglu=swiglu)
     expected = 16 * torch.tensor(4.0).sigmoid() if swiglu else 4
     assert torch.allclose((result if swiglu else result[1]).float(), torch.tensor(float(expected)), rtol=0.01)
+
+
+@given(row_counts, halves, st.sampled_from([None, "fp8", "int4"]), st.sampled_from([1.0, 0.25]), st.booleans())
+def test_gemmas_norm_and_gate(device, guarded, rows, dtype, format, offset, apart):
+    assume(format != "fp8" or (gpu := devices.gpu_of(device)) is None or gpu.manifest.fp8)
+    x, gain = randn(*rows, 384, dtype=dtype, device=device), randn(384, dtype=dtype, device=device)
+    weights = (randn(64, 384, dtype=dtype, device=device) / 16).chunk(1 + apart)
+    weights = [sk.quantize_weight(weight, format) if format else weight for weight in weights]
+    real = [weight.dequantize(torch.float64) if format else weight.double() for weight in weights]
+    result = sk.linear(x, weights, norm_weight=gain, norm_offset=offset, geglu=True)
+    assert_fused(result, x, gain.double() + offset, real, None, partial(torch.nn.functional.gelu, approximate="tanh"))
+
+
+@pytest.mark.parametrize("options", [{}, {"geglu": True}, {"geglu": True, "norm_offset": 1.0}], ids=str)
+def test_those_and_a_missing_norm_cost_no_launch(gpu, options):
+    x, weight = randn(2, 256, device=gpu), randn(32, 256, device=gpu)
+    with sk.record_paths() as routes:
+        sk.linear(x, (weight, weight), norm_weight=x[0] if "norm_offset" in options else None, **options)
+    assert routes.total() == 1
+
+
+@given(row_counts | st.just((70,)), halves, st.sampled_from([None, "int4"]), st.booleans(), st.sampled_from([None, 3]))
+def test_multiplier(device, guarded, rows, dtype, format, biased, split_k):
+    x, weight = randn(*rows, 640, dtype=dtype, device=device), randn(48, 640, dtype=dtype, device=device) / 16
+    weight, bias = sk.quantize_weight(weight, format) if format else weight, x.flatten()[:48] if biased else None
+    real, residual = weight.dequantize(torch.float64) if format else weight.double(), x[..., :48].clone()
+    exact = residual - 0.3 * (x.double() @ real.t() + (bias if biased else 0))
+    assert sk.linear(x, weight, bias, residual=residual, multiplier=-0.3, split_k=split_k) is residual
+    assert_close(residual, exact, 1.0)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"multiplier": 2.0}, "multiplier is for"), ({"swiglu": True, "geglu": True}, "both given")],
+)
+def test_options_that_do_not_go_together(options, message):
+    with pytest.raises(ValueError, match=message):
+        sk.linear(torch.ones(1, 8), torch.ones(2, 8), **options)
 
 
 def test_rows_do_not_affect_each_other(gpu):

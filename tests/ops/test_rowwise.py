@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import skinny_kernels as sk
 from skinny_kernels._ops import ops
 from skinny_kernels.ops.rows.activation import gelu_mul
+from skinny_kernels.ops.rows.norm import add_normed
 
 from ..support import LIMITS, assert_quantized, assert_rounded, bits, halves, laid_out, layouts, leading, randn
 
@@ -84,6 +85,16 @@ def test_gelu_mul(gpu, guarded, rows, width, dtype, layout, apart):
     gate, up = gate_up.double().chunk(2, -1)
     result = gelu_mul(*gate_up.chunk(2, -1)) if apart else gelu_mul(gate_up)
     assert_rounded(result, torch.nn.functional.gelu(gate, approximate="tanh") * up)
+
+
+@given(leading, widths, halves, layouts, st.booleans())
+def test_add_normed(gpu, guarded, rows, width, dtype, layout, scaled):
+    x, addend = (laid_out(randn(*rows, width, dtype=dtype, device=gpu), layout) for _ in range(2))
+    weight, before = randn(width, dtype=dtype, device=gpu), addend.clone()
+    factor = torch.tensor([0.3], dtype=dtype, device=gpu) if scaled else None
+    exact = (exact_norm(x, weight, offset=1.0) + addend) * (factor if scaled else 1)
+    assert_rounded(add_normed(x, addend, weight, 1e-5, 1.0, False, factor), exact, 2**-18)
+    assert torch.equal(addend, before)
 
 
 def test_gelu_of_gates_whose_cube_overflows(gpu):

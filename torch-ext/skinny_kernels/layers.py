@@ -69,13 +69,18 @@ def _can_skip_silu(activation: nn.Module, gate: Tensor) -> bool:
     )
 
 
+def eps_of(norm: nn.Module) -> float | None:
+    """Copies of one norm differ in its name, and so do releases. None if it has none, or two."""
+    own = norm.__dict__
+    eps = own.get("variance_epsilon", own.get("eps"))
+    return eps if eps == own.get("eps", eps) else None
+
+
 def _normed(norm: nn.Module, x: Tensor, weight: Tensor | None, offset: float = 0.0) -> Tensor | None:
     """In x's dtype. None where the norm's own code must run."""
     if not has_kernels(x) or is_any_autocast_enabled():
         return None
-    own = norm.__dict__
-    eps = own.get("variance_epsilon", own.get("eps"))  # copies of one norm differ in the name, and so do releases
-    if eps is None or eps != own.get("eps", eps) or own.get("group_size"):
+    if (eps := eps_of(norm)) is None or norm.__dict__.get("group_size"):
         return None
     if weight is None:  # our kernels need one, and torch has a single kernel for this
         return nn.functional.rms_norm(x, x.shape[-1:], None, eps)

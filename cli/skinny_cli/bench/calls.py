@@ -71,10 +71,16 @@ class _Trial:
         return self.row(what, ours, against, unit) | target(what, ours / against, most, at_most=True)
 
 
-def _floor(trial: _Trial, must: float | None) -> Iterator[Row]:
+def _floor(trial: _Trial, must: float | None = None) -> Iterator[Row]:
     (step,) = trial.step_times((1, {}))
     floor, what = trial.subject.step_bytes() / trial.bench.ceiling / 1000, "a step's share of the floor"
     yield trial.row(what, step, floor) | target(what, floor / step, must)
+
+
+def _family(trial: _Trial, must: float, batches: tuple[int, ...] = (1, 8)) -> Iterator[Row]:
+    yield from _floor(trial, must)
+    for batch in batches:
+        yield from _as_served(trial, batch)
 
 
 def _sampling(trial: _Trial) -> Iterator[Row]:
@@ -103,7 +109,7 @@ def _whole(trial: _Trial, batch: int, prompt: int, new: int, turns: int, must: f
         yield trial.row(what, ours)
 
 
-def _large_batch(trial: _Trial, batch: int) -> Iterator[Row]:
+def _as_served(trial: _Trial, batch: int) -> Iterator[Row]:
     """As a serving engine's figures are given."""
     times = per_token({"ours": trial.model}, trial.subject.request(batch, PROMPT, PROMPT), trial.subject.stock, 1)
     yield trial.row(f"a token of {PROMPT} at batch {batch}, with the prefill", times["ours"])
@@ -201,18 +207,21 @@ CASES: list[tuple[str, ModelShape, Callable[..., Iterator[Row]], dict[str, Any]]
     ("chat", shapes.LLAMA_8B, _chat, {"context": 1000, "messages": (23, 41, 9, 150, 35), "answer": 16}),
     ("static cache", shapes.LLAMA_8B, _over_plain, {"what": "a static cache", "most": 1.05, **_STATIC}),
     ("beams", shapes.LLAMA_8B, _over_plain, {"what": "4 beams", "most": 1.4, "num_beams": 4}),
-    ("batch 256", shapes.LLAMA_8B, _large_batch, {"batch": 256}),
+    ("batch 256", shapes.LLAMA_8B, _as_served, {"batch": 256}),
     ("peak memory", shapes.LLAMA_8B, _peak, {"batch": 8, "prompt": 1024}),
     ("LoRA", shapes.LLAMA_8B, _lora, {}),
     ("many calls", _TWO_LAYERS, _many, {"calls": 1000, "longest": 600}),
     ("unseen, tiny", shapes.QWEN2, _whole, {"batch": 3, "prompt": 5, "new": 3, "turns": 9}),
     ("unseen, long", shapes.QWEN2, _whole, {"batch": 1, "prompt": 7001, "new": 300, "turns": 2}),
     ("unseen, wide", shapes.QWEN2, _whole, {"batch": 200, "prompt": 37, "new": 11, "turns": 2}),
-    *(("family", shape, _floor, {"must": 0.62}) for shape in (shapes.SMOLLM3, shapes.OLMO3, shapes.QWEN3_VL)),
-    *(("family", shape, _floor, {"must": 0.62}) for shape in (shapes.GRANITE, shapes.GEMMA2)),
-    ("family", shapes.GEMMA3, _floor, {"must": 0.45}),
+    *(("family", shape, _family, {"must": 0.62}) for shape in (shapes.SMOLLM3, shapes.OLMO3, shapes.QWEN3_VL)),
+    *(("family", shape, _family, {"must": 0.62}) for shape in (shapes.GRANITE, shapes.MINISTRAL)),
+    *(("family", shape, _family, {"must": 0.62}) for shape in (shapes.GEMMA2, shapes.GEMMA3_4B)),
+    ("family", shapes.GEMMA3, _family, {"must": 0.45}),
+    ("family", shapes.GEMMA4, _family, {"must": 0.5}),
+    ("family", shapes.QWEN3_5, _family, {"must": 0.6}),
     ("family", shapes.GLM4, _floor, {"must": 0.45}),
-    ("family", shapes.QWEN3_5, _floor, {"must": 0.6}),
+    *(("unseen family", shape, _floor, {}) for shape in shapes.UNSEEN_MODELS),
 ]
 
 

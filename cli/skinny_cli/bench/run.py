@@ -16,6 +16,7 @@ from rich.console import Console
 from rich.table import Table
 
 from ..hub import exported_kernel, local_kernel
+from .attention import attention_suite
 from .bitserial import bitserial_suite
 from .calls import calls_suite
 from .common import SKIPPABLE, Bench, Row, cell, compare_with_baseline
@@ -31,6 +32,7 @@ from .subject import subject_of
 SUITES = {
     "gemm": gemm_suite,
     "rows": rows_suite,
+    "attention": attention_suite,
     "host": host_suite,
     "mlp": mlp_suite,
     "lowbit": lowbit_suite,
@@ -41,9 +43,9 @@ SUITES = {
     "bitserial": bitserial_suite,
     "interfaces": interfaces_suite,
 }
-_WITHOUT_FP8 = ("host", "lowbit", "bitserial", "calls")
+_WITHOUT_FP8 = ("host", "lowbit", "bitserial", "attention", "calls")
 _WITH_BASELINE = ("gemm", "host", "lowbit", "generate", "calls")
-_WITH_CASES = ("generate", "calls")
+_WITH_CASES = ("attention", "generate", "calls")
 _PEERS = ("transformers", "peft", "liger-kernel", "flashinfer-python", "humming-kernels", "gemlite")
 
 

@@ -36,6 +36,9 @@ SMOLLM3 = ModelShape("SmolLM3 3B", "smollm3", (2048, 11008, 36, 16, 4, 128256), 
 GRANITE = ModelShape("Granite 2B", "granite", (2048, 8192, 40, 32, 8, 49159), _TIED | _MULTIPLIERS)
 GEMMA2 = ModelShape("Gemma 2 2B", "gemma2", (2304, 9216, 26, 8, 4, 256000), _TIED)
 GEMMA3 = ModelShape("Gemma 3 1B", "gemma3_text", (1152, 6912, 26, 4, 1, 262144), _TIED | {"sliding_window": 512})
+GEMMA3_4B = ModelShape("Gemma 3 4B", "gemma3", (2560, 10240, 34, 8, 4, 262208), {"sliding_window": 1024}, {})
+GEMMA4 = ModelShape("Gemma 4, the default config", "gemma4_text", (2304, 9216, 30, 8, 4, 262144), _TIED)
+MINISTRAL = ModelShape("Ministral 8B", "ministral", (4096, 12288, 36, 32, 8, 131072), {"head_dim": 128})
 QWEN3_5 = ModelShape("Qwen3.5 4B", "qwen3_5_text", (2560, 9216, 32, 16, 4, 248320), _TIED)
 QWEN3_VL = ModelShape(
     "Qwen3-VL 4B",
@@ -48,4 +51,22 @@ QWEN3_VL = ModelShape(
         "out_hidden_size": 2560,
         "deepstack_visual_indexes": [5, 11, 17],
     },
+)
+
+_E2B = {"num_kv_shared_layers": 20, "use_double_wide_mlp": True, "final_logit_softcapping": 30.0}
+_E2B_LAYERS = {"layer_types": (["sliding_attention"] * 4 + ["full_attention"]) * 7}
+_GRANITE4 = {"layer_types": ["attention"] * 28, "num_local_experts": 0, "shared_intermediate_size": 2048}
+# A second size of each family, to which nothing is fitted.
+UNSEEN_MODELS = (
+    ModelShape("Gemma 2B", "gemma", (2048, 16384, 18, 8, 1, 256000), _TIED),
+    ModelShape("Gemma 2 9B", "gemma2", (3584, 14336, 42, 16, 8, 256000), _TIED),
+    ModelShape("Gemma 4 E2B", "gemma4_text", (1536, 6144, 35, 8, 1, 262144), _TIED | _E2B | _E2B_LAYERS),
+    ModelShape(
+        "Granite 4 350M",
+        "granitemoehybrid",
+        (1024, 2048, 28, 16, 4, 100352),
+        _TIED | _MULTIPLIERS | _GRANITE4 | {"position_embedding_type": "rope"},
+    ),
+    ModelShape("OLMo 2 1B", "olmo2", (2048, 8192, 16, 16, 16, 100352)),
+    ModelShape("Qwen3.5 0.8B", "qwen3_5_text", (1024, 3584, 24, 8, 2, 248320), _TIED | {"linear_num_value_heads": 16}),
 )

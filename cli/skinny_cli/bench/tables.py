@@ -97,6 +97,15 @@ def _rows(rows: list[Row], summary: list[Row]) -> Tables:
     return {title: [line(row) for row in rows if row["op"] == op] for op, title in titles.items()}
 
 
+def _attention(rows: list[Row], summary: list[Row]) -> Tables:
+    lines = [
+        {"Heads of": row["name"], "Cache, MB": round(row["MB"]), "Ours": row["ours"], "torch": row["torch"]}
+        | {"Share of the floor": share["value"], "Target": _held_to(share)}
+        for row, share in zip(rows, summary, strict=True)
+    ]
+    return {"": lines}
+
+
 def _mlp(rows: list[Row], summary: list[Row]) -> Tables:
     names = {"sizes": "Hidden / intermediate", "floor": "Floor", "compiled": "Compiled", "ours": "Fused, 16-bit x"}
     names |= {"ours, unfused": "Separate, 16-bit x", "ours, FP8 x": "Separate, FP8 x"}
@@ -148,6 +157,7 @@ TABLES: dict[str, Callable[[list[Row], list[Row]], Tables]] = {
     "tuned": _summary,
     "sweep": _summary,
     "rows": _rows,
+    "attention": _attention,
     "mlp": _mlp,
     "lowbit": _lowbit,
     "bitserial": _bitserial,

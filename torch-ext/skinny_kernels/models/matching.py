@@ -36,6 +36,7 @@ class MlpParts(NamedTuple):
 
     gate_up: tuple[str, ...]
     activation: str
+    down: str = "down_proj"
 
 
 MLPS = {

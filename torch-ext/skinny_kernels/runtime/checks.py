@@ -47,6 +47,11 @@ def check_matches(name: str, tensor: Tensor, x: Tensor, shape: Sequence[int]) ->
     check_shape(name, tensor, shape)
 
 
+def check_number(name: str, number: float) -> None:
+    if not isinstance(number, (int, float, torch.SymFloat)):
+        raise TypeError(f"{name} must be a Python float, not {type(number).__name__}")
+
+
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
     if tuple(tensor.shape) != tuple(shape):
         raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must have shape {tuple(shape)}")

@@ -18,7 +18,7 @@ from ..ops.attention.op import decode_attention
 from ..ops.linear import linear
 from ..ops.linear.problem import Problem, queue_bytes, row_step
 from ..ops.rows.activation import gelu_mul, silu_mul, silu_mul_fp8
-from ..ops.rows.norm import rms_norm, rms_norm_fp8
+from ..ops.rows.norm import add_normed, rms_norm, rms_norm_fp8
 from ..ops.rows.quantize import quantize_fp8
 from ..runtime.checks import FP8_LIMITS
 from ..runtime.devices import Gpu
@@ -99,7 +99,7 @@ def _gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[fl
         for m, k in ((p["block_m"] - 1, 4 * queue_bytes(variant) + 96), (1, 416)):
             weight = samples.random_integers(generator, p["weight"], p["block_n"] + 48, k, 128)
             real = [weight.dequantize(torch.float64)]
-            yield _fused_error(generator, p | {"norm": False}, m, real, weight=[weight], swiglu=False)
+            yield _fused_error(generator, p | {"norm": False}, m, real, None, weight=[weight])
         return
     queue = queue_bytes(variant) // (1 if p["weight"] == "fp8" else 2)
     for m, k, static_weight, split_k in ((p["block_m"] - 1, 2 * queue + 144, True, 1), (1, 400, False, 2)):
@@ -115,7 +115,7 @@ def _gemm_error(problem: Problem, device: torch.device, split_k: int) -> float:
 
 
 def _fused_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
-    """Two or three weights with ragged ends, and then one."""
+    """Two or three weights with ragged ends, and then one with Gemma's options."""
     p = variant.params
     queue = queue_bytes(variant) // (1 if p["weight"] == "fp8" else 2)
     for m, k, sizes in (
@@ -126,11 +126,12 @@ def _fused_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[f
         weights = [samples.random(generator, p["weight"], n, k) for n in sizes]
         scales = [samples.random_scale(generator, n) / 8 if p["weight"] == "fp8" else None for n in sizes]
         real = [real_values(weight, scale, torch.float64, 1) for weight, scale in zip(weights, scales, strict=True)]
-        yield _fused_error(generator, p, m, real, weight=weights, weight_scale=scales, swiglu=p["swiglu"])
+        gate, offset = ("gelu", 1) if m == 1 else ("silu", 0)
+        yield _fused_error(generator, p, m, real, p["swiglu"] and gate, offset, weight=weights, weight_scale=scales)
 
 
 def _packed_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
-    """Three weights with ragged ends, over several turns of the main loop; then SwiGLU, where the tile has it."""
+    """Three weights with ragged ends, over several turns of the main loop; then gates, where the tile has them."""
     p, generator = variant.params, torch.Generator(device).manual_seed(0)
     for m, k, sizes, group_size in (
         (p["block_m"] - 1, 256 * p["warps"] * p["depth"] + 136, (35, 3, 17), p["group"]),
@@ -138,24 +139,34 @@ def _packed_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[
     ):
         weights = [samples.random_integers(generator, p["weight"], n, k, group_size) for n in sizes]
         real = [weight.dequantize(torch.float64) for weight in weights]
-        yield _fused_error(generator, p, m, real, weight=weights, swiglu=m == 1 and p["block_n"] > 16)
+        for gate in ("silu", "gelu") if m == 1 and p["block_n"] > 16 else (None,):
+            yield _fused_error(generator, p, m, real, gate, weight=weights)
 
 
-def _fused_error(generator: torch.Generator, p: dict[str, Any], m: int, real: list[Tensor], **options: Any) -> float:
+def _fused_error(
+    generator: torch.Generator,
+    p: dict[str, Any],
+    m: int,
+    real: list[Tensor],
+    gate: str | None,
+    offset: int = 0,
+    **options: Any,
+) -> float:
     """Of `linear` with these options, biases, and a norm if the variant has one. `real` are the weights' values."""
     x, raw = (samples.random(generator, p["dtype"], *rows, real[0].shape[1]) for rows in ((m,), ()))
     biases = [samples.random(generator, p["dtype"], len(weight)) for weight in real]
     # Powers of two, so that x times the norm's weight is exact and the results have just one rounding.
     norm_weight = raw.sign() * raw.abs().clamp(min=0.25).log2().round().exp2() if p["norm"] else None
+    stored = None if norm_weight is None else norm_weight - offset
     x /= 1 if p["norm"] else 8
     samples.synchronize(x.device)
-    result = linear(x, bias=biases, norm_weight=norm_weight, eps=0.1, static_weight=m > 1, **options)
+    options |= {"swiglu": gate == "silu", "geglu": gate == "gelu", "norm_offset": offset}
+    result = linear(x, bias=biases, norm_weight=stored, eps=0.1, static_weight=m > 1, **options)
     h = x.double() if norm_weight is None else _norm(x.double(), norm_weight, 0.1)
     exact = h @ torch.cat(real).t() + torch.cat(biases)
-    if options["swiglu"]:
-        exact = torch.nn.functional.silu(exact.chunk(2, 1)[0]) * exact.chunk(2, 1)[1]
+    exact = samples.gated(exact, gate) if gate else exact
     noise = 2.0**-13 * exact.square().mean().sqrt().item()
-    return samples.error(result if options["swiglu"] else torch.cat(result, 1), exact, noise)
+    return samples.error(result if gate else torch.cat(result, 1), exact, noise)
 
 
 def _norm(h: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -165,12 +176,14 @@ def _norm(h: Tensor, weight: Tensor, eps: float) -> Tensor:
 def _attention_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     """A short cache in one part, then a long one in several, some of them empty, with every option."""
     p = variant.params
-    for slots, group, width, rotary_dim, options in (
-        (150, 2, p["width"], p["width"], False),
-        (700, p.get("heads", 0) + 1, p["width"] - 16, 32, True),
+    merges = variant.kernel == "merge_attention"
+    width = 256 if merges else p["width"]  # which takes several blocks to merge
+    for sizes, options in (
+        ((2, 2, 2, 150, width, width), False),
+        ((2, p.get("heads", 0) + 1, 1 + (not merges), 700, width - 16, 32), True),
     ):
-        if variant.kernel == "decode_attention" or options:
-            case = samples.Attention.make(device, p["dtype"], (2, group, 2, slots, width, rotary_dim), options)
+        if options or not merges:
+            case = samples.Attention.make(device, p["dtype"], sizes, options)
             if options and p.get("caps"):
                 case.options["soft_cap"] = 2.0
             yield case.error(decode_attention)
@@ -206,6 +219,12 @@ def _row_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[flo
     x, other, weight = (samples.random(generator, p["dtype"], *shape) for shape in ((rows, width),) * 2 + ((width,),))
     if p.get("fp32_weight"):
         weight = weight.float() * 1.003  # no longer exact in 16 bits
+    if p.get("adds"):
+        exact = _norm(x.double(), weight, 1e-5) + other
+        for factor in (None, weight[:1]):
+            result = add_normed(x, other, weight, 1e-5, 0.0, False, factor)
+            yield samples.error(result, exact * (1 if factor is None else factor), 2.0**-18)
+        return
     # The kernels that take pieces of rows read their scales, and the others compute them. The norm does both.
     given = samples.random_scale(generator, rows, 1) / 16
     for scale in [given, None] if p["op"] == "norm" else [given if p["span"] == "piece" else None]:
@@ -218,12 +237,12 @@ def _row_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[flo
                 yield samples.error(rms_norm(x, weight, 1e-5, residual=residual), exact, 0.0)
             yield 0.0 if torch.equal(residual, x + other) else torch.inf
         elif p["op"] == "silu_mul":
-            gate_up, exact = torch.cat((x, other), 1), torch.nn.functional.silu(x.double()) * other.double()
+            exact = samples.gated((gate_up := torch.cat((x, other), 1)).double(), "silu")
             if p["fp8"]:
                 yield _fp8_error(*silu_mul_fp8(gate_up, scale=scale), exact, scale)
             else:
                 yield samples.error(silu_mul(gate_up), exact, 0.0)
-                exact = torch.nn.functional.gelu(x.double(), approximate="tanh") * other.double()
+                exact = samples.gated(gate_up.double(), "gelu")
                 yield samples.error(gelu_mul(gate_up), exact, 2.0**-40)  # the reference's 1 + tanh cancels
         else:
             yield _fp8_error(*quantize_fp8(x, scale=scale), x.double(), scale)

@@ -68,6 +68,11 @@ def _tiled_integers(generator: torch.Generator, p: Problem, n: int, copies: int)
     return [replace(few, shape=(n, p.k), data=few.data[tiles], scales=few.scales[tiles]) for _ in range(copies)]
 
 
+def gated(gate_up: Tensor, gate: str) -> Tensor:
+    x, up = gate_up.chunk(2, -1)
+    return (torch.nn.functional.silu(x) if gate == "silu" else torch.nn.functional.gelu(x, approximate="tanh")) * up
+
+
 @dataclass
 class Gemm:
     """Inputs for a problem. `weights` are different matrices of one shape, or tuples of them, to be used in turn."""
@@ -119,7 +124,8 @@ class Gemm:
             static_weight=p.static_weight,
             split_k=split_k,
             norm_weight=self.norm_weight,
-            swiglu=p.gate is not None,
+            swiglu=p.gate == "silu",
+            geglu=p.gate == "gelu",
             residual=self.residual,
         )
 
@@ -144,7 +150,7 @@ class Gemm:
             x = torch.nn.functional.rms_norm(x, (p.k,), self.norm_weight.double(), 1e-6)
         weights = self.weights[0] if p.parts else self.weights[:1]
         y = torch.cat([x @ rows.t() for weight in weights for rows in self._real_rows(weight)], 1)
-        return torch.nn.functional.silu(y[:, : p.n // 2]) * y[:, p.n // 2 :] if p.gate else y + p.residual
+        return gated(y, p.gate) if p.gate else y + p.residual
 
     def error(self, result: Tensor, exact: Tensor) -> float:
         p, size = self.problem, exact.square().mean().sqrt().item()
@@ -220,6 +226,9 @@ class Attention:
             "eps": 0.1,
             "scale": 0.15,
             "offset": 0.25,
+            "v_norm": True,
+            "sinks": 3 * random(generator, dtype, groups * group),
+            "gate": random(generator, dtype, *shapes[0]),
         }
         return cls([*tensors, angles.cos(), angles.sin()], options if with_options else {})
 
@@ -227,8 +236,8 @@ class Attention:
         """Of the result and of both caches."""
         exact, *caches = exact_attention(*self.tensors, **self.options, wide=torch.float64)
         result = attend(*self.tensors, **self.options)
-        errors = [_attention_error(result, exact), error(self.tensors[4], caches[1], 0.0)]
-        return max(*errors, error(self.tensors[3], caches[0], 2.0**-18))
+        stored = (error(cache, expected, 2.0**-18) for cache, expected in zip(self.tensors[3:5], caches, strict=True))
+        return max(_attention_error(result, exact), *stored)
 
 
 def error(result: Tensor, exact: Tensor, noise: float | Tensor) -> float:

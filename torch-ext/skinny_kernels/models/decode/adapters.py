@@ -21,7 +21,12 @@ class Adapter(NamedTuple):
 
 
 def add_adapters(
-    results: Sequence[Tensor], adapters: Sequence[Adapter], x: Tensor, norm_weight: Tensor | None, eps: float
+    results: Sequence[Tensor],
+    adapters: Sequence[Adapter],
+    x: Tensor,
+    norm_weight: Tensor | None,
+    eps: float,
+    offset: float,
 ) -> None:
     """Adds to each part's dense result in place. x is taken through the norm, if there is one.
 
@@ -30,11 +35,13 @@ def add_adapters(
     x = x.reshape(-1, x.shape[-1])
     if x.dtype is torch.bfloat16 or all(adapter.down.dtype is x.dtype for adapter in adapters):
         down, ups = _joined(adapters, x.dtype)
-        narrow = linear(x, down, norm_weight=norm_weight, eps=eps).split([up.shape[1] for up in ups], 1)
+        narrow = linear(x, down, norm_weight=norm_weight, eps=eps, norm_offset=offset).split(
+            [up.shape[1] for up in ups], 1
+        )
         for (part, _, _, _, scale), low, up in zip(adapters, narrow, ups, strict=True):
             results[part].view(-1, len(up)).addmm_(low, up.t(), alpha=scale)
     else:  # fp16 may lack the range for an adapter that was trained in a wider type
-        x = (x if norm_weight is None else rms_norm(x, norm_weight, eps)).float()
+        x = (x if norm_weight is None else rms_norm(x, norm_weight, eps, offset=offset)).float()
         for part, down, up, _, scale in adapters:
             results[part].view(-1, len(up)).add_(x @ down.t().float() @ up.t().float(), alpha=scale)
     for part, _, _, bias, scale in adapters:

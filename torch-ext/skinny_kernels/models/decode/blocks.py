@@ -1,4 +1,7 @@
-"""A decoder as plain tensors and numbers, which know nothing of transformers. Each block adds to the hidden states."""
+"""A decoder as plain tensors and numbers, which know nothing of transformers.
+
+Each block adds to the hidden states, in place if it can, and returns them.
+"""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -8,8 +11,8 @@ from torch import Tensor
 from ...ops.attention.op import attention_op
 from ...ops.delta import gated_delta_step
 from ...ops.linear import linear
-from ...ops.rows.activation import GATES
-from ...ops.rows.norm import rms_norm
+from ...ops.rows.activation import GATES, gelu_mul
+from ...ops.rows.norm import add_normed, rms_norm
 from .adapters import Adapter, add_adapters
 
 
@@ -24,6 +27,9 @@ class Norm(NamedTuple):
     def __call__(self, x: Tensor) -> Tensor:
         return rms_norm(x, self.weight, self.eps, offset=self.offset, static_weight=self.static_weight)
 
+    def added(self, x: Tensor, addend: Tensor, factor: Tensor | None = None) -> Tensor:
+        return add_normed(x, addend, *self, factor)
+
 
 class Projection(NamedTuple):
     """Up to three linear layers that share an input, and the norm before them. The first fields are `linear`'s."""
@@ -35,17 +41,17 @@ class Projection(NamedTuple):
     norm: Norm | None
     columns: Tensor | None  # the order in which act-order weights take their input
     adapters: tuple[Adapter, ...] = ()
-    # These two change a result on its way to the residual.
-    norm_after: Norm | None = None
-    multiplier: float = 1
+    multiplier: float = 1  # of a result that is added to the residual as it is
+    norm_after: Norm | None = None  # of one that is not
+    sum_factor: Tensor | None = None  # of the sum with that norm's result
 
     def __call__(self, x: Tensor, *, gate: str | None = None, residual: Tensor | None = None) -> Any:
         """`gate` is "silu" or "gelu". What `linear` cannot do in its own launch goes before or after it."""
-        weight, bias, weight_scale, static_weight, norm, columns, adapters, norm_after, multiplier = self
-        if norm is not None and (norm.offset or columns is not None):
+        weight, bias, weight_scale, static_weight, norm, columns, adapters, multiplier, norm_after, sum_factor = self
+        if norm is not None and columns is not None:
             x, norm = norm(x), None
-        norm_weight, eps = (None, 0.0) if norm is None else norm[:2]
-        at_once = not adapters and gate != "gelu" and norm_after is None and multiplier == 1
+        norm_weight, eps, offset = (None, 0.0, 0.0) if norm is None else norm[:3]
+        at_once = not adapters and norm_after is None
         y = linear(
             x if columns is None else x.index_select(-1, columns),
             weight,
@@ -54,29 +60,44 @@ class Projection(NamedTuple):
             static_weight=static_weight,
             norm_weight=norm_weight,
             eps=eps,
-            swiglu=at_once and gate is not None,
+            norm_offset=offset,
+            swiglu=at_once and gate == "silu",
+            geglu=at_once and gate == "gelu",
             residual=residual if at_once else None,
+            multiplier=multiplier if at_once else 1,
         )
         if at_once:
             return y
         parts = y if isinstance(y, tuple) else (y,)
         if adapters:
-            add_adapters(parts, adapters, x, norm_weight, eps)
+            add_adapters(parts, adapters, x, norm_weight, eps, offset)
         if gate is not None:
             return GATES[gate][len(parts) - 1](*parts)
+        if residual is None:
+            return y
         # Adding an adapter's term to the residual would save a launch, but round the largest values twice.
-        return y if residual is None else residual.add_(norm_after(y) if norm_after else y, alpha=multiplier)
+        return residual.add_(y, alpha=multiplier) if norm_after is None else norm_after.added(y, residual, sum_factor)
 
 
-# Takes a block, and its q, k and v as (rows, heads, head_dim). It applies head norms and RoPE, and owns the cache.
-Attend = Callable[["AttentionBlock", Tensor, Tensor, Tensor], Tensor]
+class Heads(NamedTuple):
+    """Each is (rows, heads, head_dim)."""
+
+    q: Tensor
+    k: Any = None  # None in a block that borrows
+    v: Any = None
+    gate: Tensor | None = None
+
+
+# It applies head norms, RoPE and the gate, and owns the cache.
+Attend = Callable[["AttentionBlock", Heads], Tensor]
 
 
 class Memory(NamedTuple):
-    """What blocks have of the earlier tokens."""
+    """What blocks have besides the hidden states."""
 
     attend: Attend
     states: Mapping[int, Sequence[Tensor]] = {}  # by layer: a delta-net's `conv_state` and `state`
+    inputs: Any = None  # of each layer: (rows, layers, width)
 
 
 class CacheSlots(NamedTuple):
@@ -91,7 +112,7 @@ class CacheSlots(NamedTuple):
 
 class AttentionBlock(NamedTuple):
     layer: int  # its index in the KV cache
-    qkv: Projection
+    qkv: Projection  # without v, if that is k before its norm
     out: Projection
     kv_heads: int
     head_dim: int
@@ -102,29 +123,31 @@ class AttentionBlock(NamedTuple):
     row_norms: Sequence[Norm]  # the same over all heads at once
     soft_cap: float | None
     gated: bool  # whether each head of q is followed by a gate for that head's result
+    v_norm: bool  # whether v's heads have a norm with no weight, and the others' eps
+    borrows: bool = False  # whether it has only q, and attends to the keys and values of the block that owns `layer`
+    lends: bool = False
 
-    def __call__(self, hidden: Tensor, memory: Memory) -> None:
+    def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
         # No result is named, so that a long prompt's tensors are freed as soon as they have been used.
-        self.out(self._attended(memory, *self._heads(self.qkv(hidden))).reshape(len(hidden), -1), residual=hidden)
+        return self.out(memory.attend(self, self._heads(self.qkv(hidden))).reshape(len(hidden), -1), residual=hidden)
 
-    def _attended(self, memory: Memory, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if self.gated:
-            return memory.attend(self, q[:, ::2], k, v).mul_(q[:, 1::2].sigmoid())
-        return memory.attend(self, q, k, v)
-
-    def _heads(self, qkv: Tensor | tuple[Tensor, ...]) -> list[Tensor] | tuple[Tensor, ...]:
+    def _heads(self, qkv: Any) -> Heads:
         if self.row_norms:
             qkv = self.row_norms[0](qkv[0]), self.row_norms[1](qkv[1]), qkv[2]
         if isinstance(qkv, tuple):
-            return [part.view(len(part), -1, self.head_dim) for part in qkv]
-        return qkv.view(len(qkv), -1, self.head_dim).tensor_split((-2 * self.kv_heads, -self.kv_heads), 1)
+            q, *others = (part.view(len(part), -1, self.head_dim) for part in qkv)
+            k, v = others[0], others[-1]
+        elif self.borrows:
+            return Heads(qkv.view(len(qkv), -1, self.head_dim))
+        else:
+            q, k, v = qkv.view(len(qkv), -1, self.head_dim).tensor_split((-2 * self.kv_heads, -self.kv_heads), 1)
+        return Heads(q[:, ::2], k, v, q[:, 1::2]) if self.gated else Heads(q, k, v)
 
 
 class DeltaBlock(NamedTuple):
     """A gated delta-net, for one new token of each sequence."""
 
     layer: int
-    norm: Norm
     qkv_z: Projection
     a_b: Projection
     out: Projection
@@ -132,11 +155,10 @@ class DeltaBlock(NamedTuple):
     eps: float
     state_shape: tuple[int, int, int]  # of one sequence
 
-    def __call__(self, hidden: Tensor, memory: Memory) -> None:
-        x = self.norm(hidden)
-        a_b, qkv_z = self.a_b(x), self.qkv_z(x)
+    def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
+        a_b, qkv_z = self.a_b(hidden), self.qkv_z(hidden)
         arguments: list[Any] = [*qkv_z, *a_b, *memory.states[self.layer], *self.weights, self.eps]
-        self.out(gated_delta_step(*arguments), residual=hidden)
+        return self.out(gated_delta_step(*arguments), residual=hidden)
 
     def state_shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
         return (batch, *self.weights[0].shape), (batch, *self.state_shape)
@@ -147,23 +169,41 @@ class MlpBlock(NamedTuple):
     down: Projection
     gate: str
 
-    def __call__(self, hidden: Tensor, memory: Memory) -> None:
-        self.down(self.gate_up(hidden, gate=self.gate), residual=hidden)
+    def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
+        return self.down(self.gate_up(hidden, gate=self.gate), residual=hidden)
 
 
-Block = AttentionBlock | DeltaBlock | MlpBlock
+class InputBlock(NamedTuple):
+    """Takes in its layer's own input, which the hidden states gate."""
+
+    layer: int
+    gate: Projection
+    out: Projection
+
+    def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
+        return self.out(gelu_mul(self.gate(hidden), memory.inputs[:, self.layer]), residual=hidden)
+
+
+Block = AttentionBlock | DeltaBlock | MlpBlock | InputBlock
 
 
 def attend_in_step(angles: Sequence[tuple[Tensor, Tensor]], slots: Callable[[int], CacheSlots]) -> Attend:
-    """For one new token of each sequence. `angles` are pairs of cos and sin, and `slots` takes a layer's index."""
+    """For one new token of each sequence. `angles` are pairs of cos and sin, and `slots` takes a layer's index.
 
-    def attend(block: AttentionBlock, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        keys, values, position, mask, window = slots(block.layer)
+    A block that borrows appends its lender's token again, to the same slot.
+    """
+    lent: dict[int, tuple[Heads, CacheSlots]] = {}
+
+    def attend(block: AttentionBlock, heads: Heads) -> Tensor:
+        own, place = lent[block.layer] if block.borrows else (heads, slots(block.layer))
+        if block.lends:
+            lent[block.layer] = own, place
+        keys, values, position, mask, window = place
         window = min(window, block.window) if window and block.window else window or block.window
-        cos, sin = [q.new_empty(1, 0)] * 2 if block.rope is None else angles[block.rope]
+        cos, sin = [heads.q.new_empty(1, 0)] * 2 if block.rope is None else angles[block.rope]
         q_norm, eps, offset = block.head_norms[0][:3] if block.head_norms else (None, 0.0, 0.0)
         k_norm = block.head_norms[1].weight if block.head_norms else None
-        tensors = q, k, v, keys, values, cos, sin, position, mask, q_norm, k_norm
-        return attention_op(*tensors, window, eps, block.scale, offset, block.soft_cap)
+        tensors = heads.q, own.k, own.v, keys, values, cos, sin, position, mask, q_norm, k_norm, heads.gate, None
+        return attention_op(*tensors, window, eps, block.scale, offset, block.soft_cap, block.v_norm)
 
     return attend

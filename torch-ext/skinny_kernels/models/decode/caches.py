@@ -29,7 +29,7 @@ def is_dynamic(decoder: Decoder, cache: Any) -> bool:
     return (
         type(cache) is DynamicCache
         and not cache.offloading
-        and len(cache.layers) in (0, len(decoder.blocks) // 2)
+        and not 0 < len(cache.layers) <= max(block.layer for block in (*decoder.attentions, *decoder.deltas))
         and all(is_from_library(cls.update) for cls in (DynamicCache, *classes))
         and "update" not in vars(cache)
         # With a window of 1, transformers' slice keeps everything.
@@ -61,7 +61,7 @@ def is_whole(layer: Any, length: int) -> bool:
 
 def holds(decoder: Decoder, cache: Any, batch: int) -> bool:
     """Whether the cache holds earlier tokens of such a batch."""
-    attentions, wanted = decoder.attentions, (decoder.embedding.dtype, decoder.device)
+    attentions, wanted = decoder.attentions, (decoder.dtype, decoder.device)
     return (
         is_dynamic(decoder, cache)
         and (length := length_of(decoder, cache)) > 0
@@ -80,7 +80,7 @@ def is_step_mask(mask: Any, batch: int, length: int, device: torch.device) -> bo
 
 def initialise(decoder: Decoder, cache: Any, batch: int) -> None:
     """Give an empty cache the layers and shapes that a prompt would."""
-    empty = functools.cache(lambda heads, width: decoder.embedding.new_empty(batch, heads, 0, width))
+    empty = functools.cache(lambda heads, width: decoder.embedding.weight.new_empty(batch, heads, 0, width))
     for block in decoder.attentions:
         if len(cache.layers) == block.layer:
             cache.layers.append(cache.layer_class_to_replicate())

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .blocks import AttentionBlock, Block, DeltaBlock, Memory, Projection
+from .blocks import AttentionBlock, Block, DeltaBlock, Memory, Norm, Projection
 
 
 class UnfusableError(Exception):
@@ -20,9 +20,9 @@ class Rope(NamedTuple):
     layer_types: Sequence[str]  # if each has frequencies of its own
     axes: int  # of M-RoPE's positions, or 0
 
-    @property
-    def width(self) -> int:
-        return 2 * len(getattr(self.module, "_".join((*self.layer_types[:1], "inv_freq"))))
+    def width(self, index: int) -> int:
+        """Of one set of angles."""
+        return 2 * len(getattr(self.module, "_".join((*self.layer_types[index : index + 1], "inv_freq"))))
 
     def scalings(self) -> Iterator[tuple[str, dict[str, Any]]]:
         """The type and the parameters of each set of frequencies."""
@@ -46,12 +46,39 @@ class Rope(NamedTuple):
         return [(cos.to(like.dtype), sin.to(like.dtype)) for cos, sin in pairs]
 
 
+class Embedding(NamedTuple):
+    weight: Tensor
+    scale: Tensor | None  # of its rows
+
+    def __call__(self, tokens: Tensor) -> Tensor:
+        rows = nn.functional.embedding(tokens, self.weight)
+        return rows if self.scale is None else rows.mul_(self.scale.to(rows.dtype))
+
+
+class LayerInputs(NamedTuple):
+    """Each layer's own input: a second embedding, plus a normalised projection of the first."""
+
+    embedding: Embedding
+    projection: Projection
+    projection_scale: float
+    norm: Norm
+    scale: float
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self.embedding(tokens).unflatten(-1, (-1, len(self.norm.weight)))
+
+    def __call__(self, tokens: Tensor, hidden: Tensor) -> Tensor:
+        rows, projected = self.embed(tokens.flatten()), self.projection(hidden).mul_(self.projection_scale)
+        return self.norm.added(projected.view(rows.shape), rows).mul_(self.scale)
+
+
 class Decoder(NamedTuple):
     """One is read for each call and never kept, since hooks, patches, adapters and weights come and go."""
 
-    embedding: Tensor
-    token_scale: Tensor | None  # of the embedding's rows
-    input_scale: float  # of those, and of embeddings that the caller gives
+    stand_ins: dict[int, int]  # for tokens that only keep a place, those that are embedded instead
+    embedding: Embedding
+    input_scale: float  # of its rows, and of embeddings that the caller gives
+    layer_inputs: LayerInputs | None
     blocks: list[Block]
     head: Projection  # with the last norm
     logit_divisor: float
@@ -60,7 +87,7 @@ class Decoder(NamedTuple):
     rope: Rope
     config: Any
     refills_at: int | None  # the length at which the model recomputes its cache
-    is_wrapped: bool
+    marks: str | None  # in a multimodal wrapper, the argument that marks tokens which see one another
 
     @property
     def replayed(self) -> tuple[Any, ...]:
@@ -69,32 +96,38 @@ class Decoder(NamedTuple):
 
     @property
     def device(self) -> torch.device:
-        return self.embedding.device
+        return self.embedding.weight.device
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.embedding.weight.dtype
 
     @property
     def attentions(self) -> list[AttentionBlock]:
-        return [block for block in self.blocks if type(block) is AttentionBlock]
+        """Those that own a layer of the cache."""
+        return [block for block in self.blocks if type(block) is AttentionBlock and not block.borrows]
 
     @property
     def deltas(self) -> list[DeltaBlock]:
         return [block for block in self.blocks if type(block) is DeltaBlock]
 
     def angles(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
-        return self.rope.angles(self.embedding, positions)
-
-    def embed(self, tokens: Tensor) -> Tensor:
-        rows = nn.functional.embedding(tokens, self.embedding)
-        return rows if self.token_scale is None else rows.mul_(self.token_scale.to(rows.dtype))
+        return self.rope.angles(self.embedding.weight, positions)
 
     def run(self, inputs: Tensor, memory: Memory) -> Tensor:
         """The hidden states before the last norm, (B, T, width), from tokens (B, T) or their embeddings."""
-        hidden = self.embed(inputs) if inputs.dim() == 2 else inputs.clone(memory_format=torch.contiguous_format)
+        if inputs.dim() == 2:
+            for token, other in self.stand_ins.items():
+                inputs = torch.where(inputs == token, other, inputs)
+        hidden = self.embedding(inputs) if inputs.dim() == 2 else inputs.clone(memory_format=torch.contiguous_format)
+        shape, hidden = hidden.shape, hidden.flatten(0, 1)
         if self.input_scale != 1:
             hidden.mul_(self.input_scale)
-        rows = hidden.view(-1, hidden.shape[-1])
+        if self.layer_inputs is not None:
+            memory = memory._replace(inputs=self.layer_inputs(inputs, hidden))
         for block in self.blocks:
-            block(rows, memory)
-        return hidden
+            hidden = block(hidden, memory)
+        return hidden.view(shape)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(hidden)

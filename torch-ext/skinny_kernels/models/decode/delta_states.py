@@ -18,7 +18,7 @@ def holds(decoder: Decoder, cache: Any, batch: int) -> bool:
     """Whether each delta-net has the states of such a batch, and a step may skip the cache's methods for them."""
     from transformers.cache_utils import LinearAttentionLayer
 
-    dtypes, deltas = (decoder.embedding.dtype, torch.float32), decoder.deltas
+    dtypes, deltas = (decoder.dtype, torch.float32), decoder.deltas
     for block in deltas:
         if type(layer := cache.layers[block.layer]) is not LinearAttentionLayer or not layer.has_previous_state[0]:
             return False

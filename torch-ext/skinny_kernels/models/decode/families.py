@@ -26,6 +26,9 @@ class Wrapper(NamedTuple):
 
     name: str
     folder: str
+    marks: str = "token_type_ids"  # the argument that marks an image's tokens, which see one another
+    placeholders: tuple[str, ...] = ()  # of its config: tokens that it embeds as padding
+    caps_logits: bool = False  # as its text model's own head would
 
     def original(self, part: str) -> Original:
         return original(self.name, part, self.folder)
@@ -51,9 +54,12 @@ class Family(NamedTuple):
     folder: str | None = None  # in transformers.models, unless it is the name in lower case
     parts: Mapping[str, str] = {}  # the ends of its classes' names, where they are not Llama's
     norms: LayerNorms = LayerNorms()
+    mlp: str = "mlp"
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     head_norms: tuple[str, ...] = ()  # of q and k, over each head
     row_norms: tuple[str, ...] = ()  # of q and k, over all heads
+    v_norm: str | None = None  # which has no weight
+    shares_kv: bool = False  # whether a layer may take an earlier one's keys and values, or its own keys as values
     dropouts: tuple[str, ...] = ()
     gated: bool = False  # whether attention's result is
     delta_net: str | None = None  # of a layer of the type "linear_attention"
@@ -62,7 +68,10 @@ class Family(NamedTuple):
     rope_axes: int = 0  # M-RoPE's positions have one for time, height and width
     score_cap: str | None = None  # of an attention
     input_scale: str | None = None  # of the model below the head
-    block_scale: str | None = None  # of a layer
+    block_scale: str | None = None  # of a layer, as are the next three
+    layer_scale: str | None = None  # a tensor
+    input_switch: str | None = None  # whether it has an input of its own
+    unfused_parts: tuple[str, ...] = ()  # which must be off, or absent
     logit_divisor: str | None = None  # of the config, as are the next two
     logit_cap: str | None = None
     refills_at: str | None = None  # the length at which `generate` recomputes the cache
@@ -84,7 +93,18 @@ _QK, _TEXT_MODEL = ("q_norm", "k_norm"), {"Model": "TextModel"}
 _TEXT_PARTS = _TEXT_MODEL | {"RotaryEmbedding": "TextRotaryEmbedding"}
 _AFTER = LayerNorms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
 _AROUND = _AFTER._replace(before_attention="input_layernorm", before_mlp="pre_feedforward_layernorm")
+_GRANITE = Family(
+    "Granite", input_scale="embedding_multiplier", block_scale="residual_multiplier", logit_divisor="logits_scaling"
+)
 _GEMMA = Family("", _layer_type_window, norms=_AROUND, logit_cap="final_logit_softcapping")
+_GEMMA3 = _GEMMA._replace(name="Gemma3", parts=_TEXT_MODEL, head_norms=_QK, rope_by_layer_type=True)
+_GEMMA4 = _GEMMA3._replace(
+    parts={part: f"Text{part}" for part in ("Model", "RotaryEmbedding", "DecoderLayer", "Attention")},
+    v_norm="v_norm",
+    shares_kv=True,
+    layer_scale="layer_scalar",
+)
+_GEMMA4_MEDIA = "mm_token_type_ids", ("image_token_id", "video_token_id", "audio_token_id"), True
 FAMILIES = (
     Family("Llama"),
     Family("Mistral", _config_window),
@@ -102,20 +122,23 @@ FAMILIES = (
         refills_at="original_max_position_embeddings",
     ),
     Family("SmolLM3", _layer_type_window, rope_switch="use_rope"),
-    Family(
-        "Granite", input_scale="embedding_multiplier", block_scale="residual_multiplier", logit_divisor="logits_scaling"
-    ),
+    _GRANITE,
+    _GRANITE._replace(name="GraniteMoeHybrid", mlp="shared_mlp", unfused_parts=("has_experts", "mamba")),
     Family("Olmo2", norms=_AFTER, row_norms=_QK),
     Family("Olmo3", _layer_type_window, norms=_AFTER, row_norms=_QK, rope_by_layer_type=True),
     Family("Gemma"),
     _GEMMA._replace(name="Gemma2", score_cap="attn_logit_softcapping"),
-    _GEMMA._replace(name="Gemma3", parts=_TEXT_MODEL, head_norms=_QK, rope_by_layer_type=True),
+    _GEMMA3,
+    _GEMMA4._replace(name="Gemma4", input_switch="hidden_size_per_layer_input", unfused_parts=("enable_moe_block",)),
+    _GEMMA4._replace(name="Gemma4Unified", folder="gemma4_unified"),
 )
 WRAPPERS = (
     Wrapper("Qwen2_5_VL", "qwen2_5_vl"),
     Wrapper("Qwen3VL", "qwen3_vl"),
     Wrapper("Qwen3_5", "qwen3_5"),
     Wrapper("Gemma3", "gemma3"),
+    Wrapper("Gemma4", "gemma4", *_GEMMA4_MEDIA),
+    Wrapper("Gemma4Unified", "gemma4_unified", *_GEMMA4_MEDIA),
     Wrapper("Mistral3", "mistral3"),
 )
 

@@ -32,6 +32,7 @@ def understands(config: Any, arguments: Mapping[str, Any]) -> bool:
         and caches.cache_of(arguments)[1] is not None
         and all(getattr(config, name, 0) if arguments.get(name) is None else arguments[name] for name in _SWITCHES)
         and not (config.output_attentions or config.output_hidden_states or torch.is_grad_enabled())
+        and not vars(config).get("output_router_logits")
         and type(keep) is int
         and keep >= 0
     )
@@ -93,8 +94,9 @@ class FusedWay:
         states = delta_states.states_of(decoder, cache)
         pairs = decoder.angles(positions + torch.arange(steps, device=self.device))
         parts = [part.transpose(0, 1) for pair in pairs for part in pair]
-        angles = kept.tensor("angles", (SPAN, len(parts), *parts[0].shape[1:]), parts[0].dtype)
-        torch.stack(parts, 1, out=angles[:steps])
+        widths = [part.shape[2] for part in parts]
+        angles = kept.tensor("angles", (SPAN, parts[0].shape[1], sum(widths)), parts[0].dtype)
+        torch.cat(parts, 2, out=angles[:steps])
         mask = None if mask is None else room.mask(mask, torch.bool)
 
         def slots(index: int) -> CacheSlots:
@@ -102,7 +104,7 @@ class FusedWay:
             return CacheSlots(keys, values, slot, None if mask is None else mask[:, first:], caches.window_of(layer))
 
         def step(tokens: Tensor) -> Tensor:
-            now = angles.index_select(0, room.step)[0]
+            now = angles.index_select(0, room.step)[0].split(widths, 1)
             attend = attend_in_step(list(zip(now[::2], now[1::2], strict=True)), slots)
             logits = decoder.logits(decoder.run(tokens, Memory(attend, states)))
             room.counters.add_(1)
@@ -110,7 +112,7 @@ class FusedWay:
                 counts.add_(1)
             return logits[:, 0]
 
-        form = room.form, angles.shape, mask is None
+        form = room.form, angles.shape, tuple(widths), mask is None
         return Stretch(room, steps, form, step, moved, bool(moved), trees.containers(cache))
 
     def _own_call(self, arguments: dict[str, Any], kept: Kept | None) -> Any:
@@ -120,9 +122,9 @@ class FusedWay:
 
     def _inputs(self, arguments: Mapping[str, Any]) -> Tensor | None:
         """The tokens or their embeddings, if the call is one that the blocks can answer."""
-        if self.decoder.is_wrapped:
+        if marks := self.decoder.marks:
             # Without positions, M-RoPE's wrappers find them from what they have kept of their last prompt.
-            if media.has_media(arguments) or (self.decoder.rope.axes and arguments.get("position_ids") is None):
+            if media.has_media(arguments, marks) or (self.decoder.rope.axes and arguments.get("position_ids") is None):
                 return None
             arguments = media.without_media(arguments)
         tokens, embeddings, positions = map(arguments.get, ("input_ids", "inputs_embeds", "position_ids"))
@@ -134,7 +136,7 @@ class FusedWay:
             and type(inputs) is Tensor
             and (inputs.dim(), inputs.device) == (2 + (tokens is None), self.device)
             and inputs.numel()
-            and (tokens is not None or inputs.dtype == self.decoder.embedding.dtype)
+            and (tokens is not None or (inputs.dtype == self.decoder.dtype and self.decoder.layer_inputs is None))
             and (positions is None or self.decoder.rope.takes(positions, *inputs.shape[:2]))
         )
         return inputs if usable else None

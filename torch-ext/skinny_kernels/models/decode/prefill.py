@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import hf
 from . import caches, sdpa
-from .blocks import AttentionBlock, Memory
+from .blocks import AttentionBlock, Heads, Memory
 from .decoder import Decoder
 from .kept import Kept
 from .room import Room, plan_span, round_up
@@ -21,10 +21,11 @@ _Extend = Callable[[AttentionBlock, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
 def covers(decoder: Decoder, cache: Any, mask: Any, shape: tuple[int, int]) -> bool:
-    """`shape` is that of the new tokens."""
+    """`shape` is that of the new tokens. Blocks that borrow need only a prompt's end, which transformers exploits."""
     return (
         hf.attention_implementation(decoder.config) == "sdpa"
         and not decoder.deltas
+        and not (shape[0] * shape[1] > _MOST_TOKENS and any(block.lends for block in decoder.attentions))
         and caches.is_dynamic(decoder, cache)
         and (mask is None or (type(mask) is Tensor and mask.shape == (shape[0], cache.get_seq_length() + shape[1])))
     )
@@ -51,8 +52,9 @@ def replay(
     (batch, length), mask = inputs.shape[:2], _padding(mask, decoder)
     padded = _padded_length(batch, length)
     caches.initialise(decoder, cache, batch)
-    span, reach = plan_span(kept, cache.layers, length, more, trim=True)
-    room = Room(kept, cache.layers, 0, range(max(padded, span.stop)), reach)  # so that the steps move nothing
+    layers = caches.attention_layers(decoder, cache)
+    span, reach = plan_span(kept, layers, length, more, trim=True)
+    room = Room(kept, layers, 0, range(max(padded, span.stop)), reach)  # so that the steps move nothing
     mask = None if mask is None else room.mask(mask, torch.bool)
 
     def kept_copy(name: str, given: Tensor) -> Tensor:
@@ -64,7 +66,7 @@ def replay(
     inputs = kept_copy("prompt", inputs)
     angles = [(kept_copy(f"cos {i}", cos), kept_copy(f"sin {i}", sin)) for i, (cos, sin) in enumerate(angles)]
     last = kept.tensor("last", (1,), torch.int64).fill_(length - 1)
-    logits = kept.tensor("first logits", (batch, 1, decoder.head.weight.shape[0]), decoder.embedding.dtype)
+    logits = kept.tensor("first logits", (batch, 1, decoder.head.weight.shape[0]), decoder.dtype)
 
     def extend(block: AttentionBlock, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         place = room.places[block.layer]
@@ -95,7 +97,7 @@ class _Masks:
     """What `length` tokens that follow `past` others may see of the last `count` keys. Like layers share a bias."""
 
     def __init__(self, decoder: Decoder, past: int, length: int, padding: Tensor | None) -> None:
-        self.length, self._end, self._like, self._padding = length, past + length, decoder.embedding, padding
+        self.length, self._end, self._like, self._padding = length, past + length, decoder.embedding.weight, padding
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
     def is_causal(self, window: int | None, count: int) -> bool:
@@ -130,20 +132,31 @@ def _rotation(cos: Tensor, sin: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
 
 def _memory(angles: _Angles, masks: _Masks, extend: _Extend) -> Memory:
     rotations = [_rotation(cos, sin) for cos, sin in angles]
+    lent: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def attend(block: AttentionBlock, *qkv: Tensor) -> Tensor:
-        q, k, v = (part.view(-1, masks.length, *part.shape[1:]) for part in qkv)
-        rotate, wide_k = Tensor.copy_ if block.rope is None else rotations[block.rope], k
+    def by_sequence(heads: Tensor) -> Tensor:
+        return heads.unflatten(0, (-1, masks.length))
+
+    def states(block: AttentionBlock, k: Tensor, v: Tensor, rotate: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        wide_k = k
         if block.head_norms:
-            q, (weight, eps, offset, _) = block.head_norms[0](q), block.head_norms[1]
+            weight, eps, offset, _ = block.head_norms[1]
             weight = weight.float() + offset if offset else weight.float()
             wide_k = torch.nn.functional.rms_norm(k.float(), weight.shape, weight, eps)
-        keys, values = extend(block, rotate(k, wide_k).transpose(1, 2), v.transpose(1, 2))
+            v = torch.nn.functional.rms_norm(v, weight.shape, None, eps) if block.v_norm else v
+        pair = extend(block, rotate(k, wide_k).transpose(1, 2), v.transpose(1, 2))
+        return lent.setdefault(block.layer, pair) if block.lends else pair
+
+    def attend(block: AttentionBlock, heads: Heads) -> Tensor:
+        rotate: Any = Tensor.copy_ if block.rope is None else rotations[block.rope]
+        keys, values = lent[block.layer] if block.borrows else states(block, *map(by_sequence, heads[1:3]), rotate)
+        q = by_sequence(block.head_norms[0](heads.q) if block.head_norms else heads.q)
         q, seen = rotate(q, q).transpose(1, 2), (block.window, keys.shape[2])
         result = sdpa.causal(q, keys, values, block.scale) if masks.is_causal(*seen) else None
         if result is None:
             grouped = q.shape[1] != keys.shape[1]
             result = sdpa.attention(q, keys, values, masks.bias(*seen), scale=block.scale, enable_gqa=grouped)
-        return result.transpose(1, 2)
+        result = result.transpose(1, 2)
+        return result if heads.gate is None else result * by_sequence(heads.gate).sigmoid()
 
     return Memory(attend)

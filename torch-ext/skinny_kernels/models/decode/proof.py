@@ -34,7 +34,7 @@ def refute(way: FusedWay, forward: Callable[..., Any], cache_name: str) -> str |
     from transformers import DynamicCache
 
     decoder = way.decoder
-    device, dtype, attentions = decoder.device, decoder.embedding.dtype, decoder.attentions
+    device, dtype, attentions = decoder.device, decoder.dtype, decoder.attentions
     generator, eps = torch.Generator().manual_seed(0), torch.finfo(dtype).eps
 
     def random(*shape: int) -> Tensor:
@@ -53,15 +53,20 @@ def refute(way: FusedWay, forward: Callable[..., Any], cache_name: str) -> str |
     # The layers share their states, which are large.
     shared = functools.cache(lambda shapes: (random(*shapes[0]).to(dtype).to(device), random(*shapes[1]).to(device)))
     recurrent = [shared(delta.state_shapes(1)) for delta in decoder.deltas]
-    token = torch.tensor([[len(decoder.embedding) // 3]], device=device)
+    vocabulary, width = decoder.embedding.weight.shape
+    token = torch.tensor(
+        [[min(set(range(vocabulary // 3, vocabulary // 3 + 4)) - set(decoder.stand_ins))]], device=device
+    )
     position = torch.tensor([[_EARLIER]], device=device)
-    jitter = 1 + eps * random(1 + _JITTERED, 1, decoder.embedding.shape[1])
+    jitter = 1 + eps * random(1 + _JITTERED, 1, width)
     jitter[0] = 1
     # The comparisons are on the CPU, since each kind of kernel that torch loads onto a GPU takes milliseconds.
-    embeddings = (decoder.embed(token).cpu() * jitter).to(dtype).to(device)
+    embeddings = (decoder.embedding(token).cpu() * jitter).to(dtype).to(device)
     try:
         with _WideAttention():
             arguments = {"inputs_embeds": embeddings, "position_ids": position, cache_name: cache_of(len(embeddings))}
+            if decoder.layer_inputs is not None:
+                arguments["per_layer_inputs"] = decoder.layer_inputs.embed(token.expand(len(embeddings), 1))
             expected = forward(**arguments, use_cache=True, return_dict=True).logits[:, 0].cpu().double()
         arguments = {"input_ids": token, "position_ids": position, cache_name: cache_of(1)}
         stretch = way.stretch(arguments | {"use_cache": True, "return_dict": True}, kept := Kept(device), 1)

@@ -11,24 +11,23 @@ from torch import Tensor, nn
 from ... import layers
 from ...runtime import torch_private
 from .. import hf, stock_code
-from ..matching import MLPS, ORIGINALS, SILUS, original, witness_of
+from ..matching import MLPS, ORIGINALS, SILUS, MlpParts, original, witness_of
 from ..quantize.linear import QuantizedLinear
 from ..stock_code import Original, PatchedError
 from ..swaps import may_replace
 from .adapters import Adapter
 from .blocks import Norm, Projection
-from .decoder import UnfusableError
+from .decoder import Embedding, UnfusableError
 
 _LINEAR = ORIGINALS["Linear"][0]
-# The attribute with a norm's eps, and what it adds to its weight.
-_NORMS = {
-    ORIGINALS["RMSNorm"][0]: ("variance_epsilon", 0.0),
-    ORIGINALS["OlmoRMSNorm"][0]: ("variance_epsilon", 0.0),
-    ORIGINALS["GemmaRMSNorm"][0]: ("eps", 1.0),
-}
+_OPTIONAL_WEIGHT = ORIGINALS["Gemma4RMSNorm"][0]
+# What a norm adds to its weight.
+_NORMS = {ORIGINALS[name][0]: 0.0 for name in ("RMSNorm", "OlmoRMSNorm", "Gemma4RMSNorm")}
+_NORMS[ORIGINALS["GemmaRMSNorm"][0]] = 1.0
 _EMBEDDING = Original("torch.nn.modules.sparse", "Embedding")
 _SCALED_EMBEDDING = original("Gemma3", "TextScaledWordEmbedding")
-_MLPS = {ORIGINALS[layer][0]: layer for layer in MLPS}
+_MLPS = {ORIGINALS[layer][0]: parts for layer, parts in MLPS.items()}
+_MLPS[original("GraniteMoeHybrid", "MLP")] = MlpParts(("input_linear",), "activation", "output_linear")
 _GELU = Original("transformers.activations", "GELUTanh")
 _DROPOUT = Original("torch.nn.modules.dropout", "Dropout")
 _IDENTITY = Original("torch.nn.modules.linear", "Identity")
@@ -85,8 +84,8 @@ class ModuleReader:
         self.which(module, *originals)
         return module._modules
 
-    def mlp(self, module: nn.Module) -> tuple[str, dict[str, Any]]:
-        """Our layer's name for it, and its children."""
+    def mlp(self, module: nn.Module) -> tuple[MlpParts, dict[str, Any]]:
+        """The names of its children, and those."""
         return _MLPS[self.which(module, *_MLPS)], module._modules
 
     def gate(self, activation: Any) -> str:
@@ -98,15 +97,14 @@ class ModuleReader:
             raise UnfusableError("its GELU is not torch's own with tanh")
         return "gelu"
 
-    def embedding(self, module: Any) -> tuple[Tensor, Tensor | None]:
-        """Its weight, and the factor of its rows."""
+    def embedding(self, module: Any) -> Embedding:
         scale = None
         if self.which(module, _EMBEDDING, _SCALED_EMBEDDING) is _SCALED_EMBEDDING:
             stock_code.require_same(type(module).__mro__[1], "forward", _EMBEDDING)
             scale = module.embed_scale
         if module.max_norm is not None or (scale is not None and scale.device != self.device):
             raise UnfusableError("its embedding is not a plain one")
-        return self.weight(module), scale
+        return Embedding(self.weight(module), scale)
 
     def weight(self, module: nn.Module, name: str = "weight") -> Tensor:
         weight = module._parameters.get(name)
@@ -114,9 +112,23 @@ class ModuleReader:
             raise UnfusableError("its weights are not all plain parameters of one dtype on one device")
         return weight
 
-    def norm(self, module: nn.Module) -> Norm:
-        (eps, offset), weight = _NORMS[self.which(module, *_NORMS)], self.weight(module)
-        return Norm(weight, getattr(module, eps), offset, layers.is_resident(module, weight))
+    def factor(self, module: nn.Module, name: str) -> Tensor:
+        factor = getattr(module, name)
+        if type(factor) is not Tensor or (factor.shape, factor.dtype, factor.device) != ((1,), self.dtype, self.device):
+            raise UnfusableError(f"its {name} is not one number of its weights' dtype, on their device")
+        return factor
+
+    def norm(self, module: Any) -> Norm:
+        code, eps = self.which(module, *_NORMS), layers.eps_of(module)
+        if eps is None or (code is _OPTIONAL_WEIGHT and not module.with_scale):
+            raise UnfusableError(f"a {type(module).__name__} has no weight, or no single eps")
+        weight = self.weight(module)
+        return Norm(weight, eps, _NORMS[code], layers.is_resident(module, weight))
+
+    def is_weightless_norm(self, module: Any, eps: float) -> bool:
+        return (
+            self.which(module, *_NORMS) is _OPTIONAL_WEIGHT and not module.with_scale and layers.eps_of(module) == eps
+        )
 
     def projection(self, modules: Sequence[nn.Module], norm: nn.Module | None = None) -> Projection:
         adapters: list[Adapter] = []

@@ -42,7 +42,7 @@ def _cache_name(stock: Any) -> str:
 def fused_way(model: Any, stock: Any) -> FusedWay:
     decoder, forward = read_decoder(model, family_of(model, stock)), functools.partial(stock.forward, model)
     way = FusedWay(decoder, forward, _cache_name(stock))
-    trials, place = model.__dict__.setdefault(TRIALS, {}), (decoder.device, decoder.embedding.dtype)
+    trials, place = model.__dict__.setdefault(TRIALS, {}), (decoder.device, decoder.dtype)
     if place not in trials:
         trials[place] = proof.refute(way, forward, _cache_name(stock))
         if trials[place]:

@@ -23,9 +23,10 @@ def attention_variants(manifest: Manifest, dtype: str | None, head_dim: int, cap
 
 
 @functools.cache
-def merger_for(manifest: Manifest, variant: Variant) -> Variant:
-    listed = [v for v in manifest.select(dtype=variant.params["dtype"]) if v.kernel == "merge_attention"]
-    return min((v for v in listed if v.params["width"] >= variant.params["width"]), key=lambda v: v.params["width"])
+def mergers(manifest: Manifest, dtype: str) -> list[Variant]:
+    """By the most splits that each takes."""
+    listed = [variant for variant in manifest.select(dtype=dtype) if variant.kernel == "merge_attention"]
+    return sorted(listed, key=lambda variant: variant.params["splits"])
 
 
 class AttentionProblem(NamedTuple):
@@ -66,7 +67,12 @@ class Partition(NamedTuple):
     @property
     def step(self) -> int:
         """The slots that a block reads at a time."""
-        return self.variant.params["warps"] * self.variant.params["slots"]
+        return self.variant.params["warps"] // self.variant.params.get("parts", 1) * self.variant.params["slots"]
+
+    def merger(self, manifest: Manifest) -> Variant | None:
+        """The same one however many splits a sequence uses, since each has its own order."""
+        listed = mergers(manifest, self.variant.params["dtype"])
+        return next((variant for variant in named(listed) or listed if self.splits <= variant.params["splits"]), None)
 
     def splits_for(self, earlier_slots: int) -> int:
         """How many splits a sequence uses when it sees that many slots before the new one."""
@@ -88,7 +94,9 @@ def _narrowest(gpu: Gpu, p: AttentionProblem) -> list[Variant]:
 def _most_splits(gpu: Gpu, p: AttentionProblem, variant: Variant, waves: int = 1) -> int:
     """That the merge takes, and that the GPU runs in so many rounds of blocks."""
     resident = waves * gpu.units * variant.blocks_per_unit // (p.batch * p.tiles(variant))
-    return max(1, min(resident, merger_for(gpu.manifest, variant).params["splits"]))
+    listed = mergers(gpu.manifest, p.dtype)
+    few, many = (merger.params["splits"] for merger in (listed[0], listed[-1]))
+    return max(1, min(resident, many if 2 * resident > 3 * few else few))  # a few more are not worth a larger merge
 
 
 def default_partition(gpu: Gpu, p: AttentionProblem) -> Partition:
@@ -122,9 +130,9 @@ def choose_attention(gpu: Gpu, p: AttentionProblem) -> Partition:
         default = default_partition(gpu, p)
         for variant, entry in tuning_file.winners(gpu, [p.key], default, _narrowest(gpu, p)):
             assert isinstance(variant, Variant)
-            can_merge = entry.splits <= merger_for(gpu.manifest, variant).params["splits"]
-            if can_merge and p.workspace_bytes(entry.splits) <= workspace_cap():
-                return Partition(variant, entry.splits, entry.unsplit_slots)
+            tuned = Partition(variant, entry.splits, entry.unsplit_slots)
+            if tuned.merger(gpu.manifest) and tuned.workspace_bytes(p) <= workspace_cap():
+                return tuned
         return default
 
     return decide(p, tuned_or_default)

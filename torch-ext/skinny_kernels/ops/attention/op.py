@@ -8,14 +8,14 @@ from torch import Tensor
 
 from ...runtime import devices, layout
 from ...runtime.checks import check_matches, check_rows, check_shape, check_tensor, check_writable
-from ...runtime.launch import MOST_BLOCKS, Launch, launcher
+from ...runtime.launch import MOST_BLOCKS, Launch, ceil_div, launcher
 from ...runtime.manifest import Variant
 from ...runtime.paths import Route, recorders, take
 from ...runtime.plans import Run, planned
 from ...runtime.register import falling_back, on_copies, register
 from ...runtime.torch_private import increment_version
 from ..rows.norm import check_norm_weight
-from .choice import AttentionProblem, attention_variants, choose_attention, merger_for
+from .choice import AttentionProblem, attention_variants, choose_attention
 
 
 def decode_attention(
@@ -36,6 +36,9 @@ def decode_attention(
     scale: float | None = None,
     offset: float = 0.0,
     soft_cap: float | None = None,
+    v_norm: bool = False,
+    sinks: Tensor | None = None,
+    gate: Tensor | None = None,
 ) -> Tensor:
     """Normalise q and k, apply RoPE, append k and v to the cache, and attend to it. All floats have one dtype.
 
@@ -55,12 +58,15 @@ def decode_attention(
         scale: of the scores; D ** -0.5 by default.
         offset: is added to `q_norm` and `k_norm`; 1.0 gives Gemma's norm.
         soft_cap: each scaled score s becomes soft_cap * tanh(s / soft_cap).
+        v_norm: whether v goes through an RMSNorm over each head, with no weight.
+        sinks: (H,): one more score for each head's softmax, whose value is zero. It is neither scaled nor capped.
+        gate: (B, H, D). The result is multiplied by sigmoid(gate).
 
     Returns:
         (B, H, D).
     """
-    tensors = q, k, v, key_cache, value_cache, cos, sin, position, mask, q_norm, k_norm
-    return attention_op(*tensors, window, eps, scale, offset, soft_cap)
+    tensors = q, k, v, key_cache, value_cache, cos, sin, position, mask, q_norm, k_norm, gate, sinks
+    return attention_op(*tensors, window, eps, scale, offset, soft_cap, v_norm)
 
 
 class AttentionCall(NamedTuple):
@@ -75,14 +81,18 @@ class AttentionCall(NamedTuple):
     mask: Tensor | None = None
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
+    gate: Tensor | None = None
+    sinks: Tensor | None = None
     window: int | None = None
     eps: float = 1e-6
     scale: float | None = None
     offset: float = 0.0
     soft_cap: float | None = None
+    v_norm: bool = False
 
 
-_POINTERS = (*AttentionCall._fields[:11], "out")  # the kernel names its tensors as the op does
+_TENSORS = AttentionCall._fields.index("window")
+_POINTERS = (*AttentionCall._fields[:_TENSORS], "out")  # the kernel names its tensors as the op does
 _LEAST_CAP, _MOST_CAP = 0.001, 1000  # the kernel's tanh is exact to a share of the cap, and not of the score
 
 
@@ -110,6 +120,9 @@ def _check(*args: Any) -> None:
     for name, weight in (("q_norm", c.q_norm), ("k_norm", c.k_norm)):
         if weight is not None:
             check_norm_weight(name, weight, c.q)
+    for name, given, shape in (("gate", c.gate, c.q.shape), ("sinks", c.sinks, (heads,))):
+        if given is not None:
+            check_matches(name, given, c.q, shape)
     for name, given, dtype in (("position", c.position, torch.int64), ("mask", c.mask, torch.bool)):
         if given is not None:
             check_tensor(name, given, c.q.device)
@@ -127,10 +140,14 @@ def _check(*args: Any) -> None:
         raise ValueError(f"soft_cap is {c.soft_cap}, but it must be None, or from {_LEAST_CAP} to {_MOST_CAP}")
 
 
+def _normed(h: Tensor, eps: float) -> Tensor:
+    return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
+
+
 def _rotated(x: Tensor, weight: Tensor | None, c: AttentionCall, wide: torch.dtype) -> Tensor:
     h = x.to(wide)
     if weight is not None:
-        h = h * torch.rsqrt(h.square().mean(-1, keepdim=True) + c.eps) * (weight.to(wide) + c.offset)
+        h = _normed(h, c.eps) * (weight.to(wide) + c.offset)
     half = c.cos.shape[1] // 2
     low, high, rest = h.split((half, half, h.shape[-1] - 2 * half), -1)
     rotated = torch.cat((low, high), -1) * c.cos[:, None] + torch.cat((-high, low), -1) * c.sin[:, None]
@@ -138,7 +155,7 @@ def _rotated(x: Tensor, weight: Tensor | None, c: AttentionCall, wide: torch.dty
 
 
 def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and the two caches, in `wide` and not in place. q and k are rounded to their dtype where they meet."""
+    """The result and the two caches, in `wide` and not in place. q, k and v are rounded to their dtype for use."""
     c = AttentionCall(*args, **options)
     batch, groups, slots, width = c.key_cache.shape
     slot = torch.arange(slots, device=c.q.device)
@@ -147,14 +164,19 @@ def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tens
     new = (slot == newest)[:, None, :, None]
     seen = new | (seen if c.mask is None else seen & c.mask)[:, None, :, None]
     keys = torch.where(new, _rotated(c.k, c.k_norm, c, wide)[:, :, None], c.key_cache.to(wide))
-    values = torch.where(new, c.v[:, :, None], c.value_cache).to(wide)
+    values = torch.where(new, (_normed(c.v.to(wide), c.eps) if c.v_norm else c.v)[:, :, None], c.value_cache.to(wide))
     q = _rotated(c.q, c.q_norm, c, wide).to(c.q.dtype).to(wide).unflatten(1, (groups, c.q.shape[1] // groups))
     scores = q @ torch.where(seen, keys, 0).to(c.q.dtype).to(wide).mT
     scores = scores * (max(width, 1) ** -0.5 if c.scale is None else c.scale)
     if c.soft_cap is not None:
         scores = c.soft_cap * (scores / c.soft_cap).tanh()
-    result = scores.masked_fill(~seen.mT, -math.inf).softmax(-1) @ torch.where(seen, values, 0)
-    return torch.where(new.any(2), result.flatten(1, 2), math.nan), keys, values
+    scores = scores.masked_fill(~seen.mT, -math.inf)
+    if c.sinks is not None:
+        scores = torch.cat((scores, c.sinks.reshape(*q.shape[1:3], 1).expand(batch, -1, -1, -1)), -1)
+    result = (scores.softmax(-1)[..., :slots] @ torch.where(seen, values, 0).to(c.q.dtype).to(wide)).flatten(1, 2)
+    if c.gate is not None:
+        result = result * c.gate.to(wide).sigmoid()
+    return torch.where(new.any(2), result, math.nan), keys, values
 
 
 def _reference(*args: Any) -> Tensor:
@@ -181,9 +203,9 @@ def _aligned(tensor: Tensor) -> bool:
     return inner == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % 8 for stride in outer)
 
 
-def _merge(gpu: devices.Gpu, variant: Variant, rows: int, splits: int, head_dim: int) -> Launch:
-    merger = merger_for(gpu.manifest, variant)
-    return launcher(gpu, merger, (rows, 1, 1), ("partials", "out"), splits=splits, head_dim=head_dim)
+def _merge(gpu: devices.Gpu, merger: Variant, rows: int, splits: int, head_dim: int) -> Launch:
+    grid = rows, ceil_div(head_dim, merger.params["width"]), 1
+    return launcher(gpu, merger, grid, ("partials", "out"), splits=splits, head_dim=head_dim)
 
 
 def _plan(*args: Any) -> Run:
@@ -204,9 +226,12 @@ def _plan(*args: Any) -> Run:
         or max(slot_stride << 9, capacity, heads << 14) >= 2**30  # what 32-bit offsets and the grid reach
     ):
         return falling_back(name, "the caches differ in their strides, or are not aligned to 16 bytes", _reference)
-    usable = [_aligned(t) and _strides(t)[1] == head_dim * (t.shape[1] > 1) for t in c[:3]]
+    q_fits = _aligned(c.q) and _strides(c.q)[1] * heads < 2**30
+    q_fits = q_fits and (c.gate is None or (_aligned(c.gate) and _strides(c.gate) == _strides(c.q)))
+    usable = [q_fits, *(_aligned(t) and _strides(t)[1] == head_dim * (groups > 1) for t in c[1:3])]
     usable += [True, True, *(t.numel() == 0 or layout.rows_aligned(t) for t in (c.cos, c.sin)), True]
     usable += [layout.row_stride(c.mask) is not None, layout.rows_aligned(c.q_norm), layout.rows_aligned(c.k_norm)]
+    usable += [c.gate is None or q_fits, layout.row_stride(c.sinks) is not None]
     if not all(usable):
         return on_copies(_plan, [i for i, ok in enumerate(usable) if not ok])  # never of a cache
 
@@ -225,6 +250,7 @@ def _plan(*args: Any) -> Run:
         batch_stride=batch_stride,
         head_stride=head_stride,
         slot_stride=slot_stride,
+        q_head_stride=_strides(c.q)[1],
         heads=heads,
         group=heads // groups,
         head_dim=head_dim,
@@ -233,6 +259,7 @@ def _plan(*args: Any) -> Run:
         window=window,
         unsplit_slots=partition.unsplit_slots,
         prefetch=partition.step * (slot_stride == head_dim),
+        v_norm=bool(c.v_norm),
         eps=c.eps,
         offset=c.offset,
         soft_cap=(c.soft_cap or 0.0) * math.log2(math.e),
@@ -240,7 +267,7 @@ def _plan(*args: Any) -> Run:
     )
     route = Route(name, "kernel", f"{variant.name}, {splits} parts")
     new_output = layout.allocator(c.q.shape, dtype, device)
-    merge = splits > 1 and planned(_merge, gpu, variant, batch * heads, splits, head_dim)
+    merge = splits > 1 and planned(_merge, gpu, partition.merger(gpu.manifest), batch * heads, splits, head_dim)
     new_workspace = layout.allocator((problem.workspace_bytes(splits) // 4,), torch.float32, device)
     overlap, on_copy_of_k = layout.overlap(c.k, c.key_cache), on_copies(_plan, [1])
 
@@ -249,7 +276,7 @@ def _plan(*args: Any) -> Run:
             return on_copy_of_k(*args)
         if recorders:
             take(route, device)
-        out, pointers = new_output(), [0 if t is None else t.data_ptr() for t in args[:11]]
+        out, pointers = new_output(), [0 if t is None else t.data_ptr() for t in args[:_TENSORS]]
         if merge:
             partials = new_workspace()
             launch(*pointers, partials.data_ptr())
@@ -264,8 +291,8 @@ def _plan(*args: Any) -> Run:
 
 attention_op = register(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor cos,"
-    " Tensor sin, Tensor? position, Tensor? mask, Tensor? q_norm, Tensor? k_norm, SymInt? window, float eps,"
-    " float? scale, float offset, float? soft_cap) -> Tensor",
+    " Tensor sin, Tensor? position, Tensor? mask, Tensor? q_norm, Tensor? k_norm, Tensor? gate, Tensor? sinks,"
+    " SymInt? window, float eps, float? scale, float offset, float? soft_cap, bool v_norm) -> Tensor",
     check=_check,
     plan=_plan,
     reference=_reference,

@@ -13,7 +13,7 @@ Weight = Tensor | QuantizedWeight
 Parts = Sequence[Tensor | None]
 _NO_SIZES: tuple[int, ...] = ()
 _OWN_SCALES = "weight_scale is given, but a QuantizedWeight holds its own scales; leave it out"
-_ONE_WEIGHT = "residual goes with one weight and no swiglu; add it to the result instead"
+_ONE_WEIGHT = "residual goes with one weight, and no swiglu or geglu; add it to the result instead"
 
 
 def linear(
@@ -28,8 +28,11 @@ def linear(
     split_k: int | None = None,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
+    norm_offset: float = 0.0,
     swiglu: bool = False,
+    geglu: bool = False,
     residual: Tensor | None = None,
+    multiplier: float = 1.0,
 ) -> Any:
     """(x * x_scale) @ (weight * weight_scale).T + bias, summed in fp32.
 
@@ -48,12 +51,20 @@ def linear(
         split_k: into how many parts to cut K, at most. Fewer are used where K is short, or where the fp32
             partial results would pass 128 MiB. None chooses, and so do integer weights.
         norm_weight: (K,), of x's dtype or fp32. With it, `rms_norm(x, norm_weight, eps)` takes the place of x.
+        norm_offset: is added to `norm_weight`; 1.0 gives Gemma's norm.
         swiglu: the result is silu(gate) * up, (..., I), where `weight` is (gate, up) or one (2 * I, K), gate first.
-        residual: (..., N). The result is added to it in place, and it is returned. For one weight, without `swiglu`.
+        geglu: the same with GELU, in its form with tanh.
+        residual: (..., N). The result is added to it in place, and it is returned. For one weight, without a gate.
+        multiplier: of the result, on its way to `residual`.
 
     Returns:
         (..., N).
     """
+    if multiplier != 1 and residual is None:
+        raise ValueError("multiplier is for the result's way to residual, which is not given; multiply the result")
+    if geglu and swiglu:
+        raise ValueError("swiglu and geglu were both given; pass one of them")
+    gate = "silu" if swiglu else "gelu" if geglu else None
     # The plainest calls come first, since they compete with torch's own for the host's time.
     if isinstance(weight, Tensor):
         format, sizes = "", _NO_SIZES
@@ -68,23 +79,22 @@ def linear(
         raise ValueError(_ONE_WEIGHT)
     else:
         tensors = _flattened(x, weight, bias, x_scale, weight_scale, norm_weight)
-        results = linear_fused(*tensors, out_dtype, static_weight, split_k, eps, "silu" if swiglu else None)
-        return results[0] if swiglu else tuple(results)
+        results = linear_fused(*tensors, out_dtype, static_weight, split_k, eps, norm_offset, gate)
+        return results[0] if gate else tuple(results)
 
     if residual is None:
-        if norm_weight is None and not swiglu:
+        if norm_weight is None and not gate:
             return linear_plain(
                 x, weight, bias, x_scale, weight_scale, format, sizes, out_dtype, static_weight, split_k
             )
         tensors = x, weight, bias, x_scale, weight_scale, norm_weight, None, None, None, None, None, None, format, sizes
-        return linear_fused(*tensors, out_dtype, static_weight, split_k, eps, "silu" if swiglu else None)[0]
-    if swiglu:
+        return linear_fused(*tensors, out_dtype, static_weight, split_k, eps, norm_offset, gate)[0]
+    if gate:
         raise ValueError(_ONE_WEIGHT)
     if out_dtype is not None and out_dtype != getattr(residual, "dtype", out_dtype):
         raise TypeError(f"out_dtype is {out_dtype} but residual is {residual.dtype}; leave out_dtype out")
-    linear_add(
-        x, weight, bias, x_scale, weight_scale, norm_weight, residual, format, sizes, static_weight, split_k, eps
-    )
+    options = static_weight, split_k, eps, norm_offset, multiplier
+    linear_add(x, weight, bias, x_scale, weight_scale, norm_weight, residual, format, sizes, *options)
     return residual
 
 

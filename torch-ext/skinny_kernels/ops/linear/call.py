@@ -10,7 +10,7 @@ from torch.nn.functional import linear as torch_linear
 
 from ...formats.base import Matrix
 from ...formats.fp8 import check_scale_of, real_values
-from ...runtime.checks import FLOATS, FP8_LIMITS, check_rows, check_shape, check_tensor, check_writable
+from ...runtime.checks import FLOATS, FP8_LIMITS, check_number, check_rows, check_shape, check_tensor, check_writable
 from ..rows.activation import GATES
 from ..rows.norm import check_norm, check_norm_weight, rms_norm
 
@@ -30,8 +30,10 @@ class Call(NamedTuple):
     split_k: int | None
     norm_weight: Tensor | None = None
     eps: float = 0.0
+    norm_offset: float = 0.0
     gate: str | None = None  # the result is gate(first half) * second half
     residual: Tensor | None = None  # the result is added to it in place
+    multiplier: float = 1.0  # of the result that is added
     round_once: bool = False  # the sum with the residual is rounded once, however many rows there are
 
     @property
@@ -101,22 +103,30 @@ def check(call: Call) -> Call:
         check_rows("x", x)
         check_norm_weight("norm_weight", call.norm_weight, x)
         check_norm(x, None, call.norm_weight, call.eps, 0.0, False)
+        check_number("norm_offset", call.norm_offset)
     if call.gate is not None:
-        if call.gate != "silu":
-            raise ValueError(f"gate is {call.gate!r}, but the kernels have only 'silu'")
+        if call.gate not in GATES:
+            raise ValueError(f"gate is {call.gate!r}, but it must be one of {list(GATES)}")
         if not (sizes[0] % 2 == 0 if len(sizes) == 1 else len(sizes) == 2 and sizes[0] == sizes[1]):
+            name = "swiglu" if call.gate == "silu" else "geglu"
             raise ValueError(
-                f"weight has {sizes} rows, but swiglu needs (gate, up) with equal numbers, or one with an even number"
+                f"weight has {sizes} rows, but {name} needs (gate, up) with equal numbers, or one with an even number"
             )
         if call.dtype(0) != call.dtype(-1):
             raise TypeError("bias is fp16 for only one of gate and up, so their types would differ; set out_dtype")
     if call.residual is not None:
         check_target("residual", call.residual, x, sizes[0])
+        check_number("multiplier", call.multiplier)
     return call
 
 
-def product(x: Tensor, x_scale: Tensor | None, w: Matrix, dtype: torch.dtype, residual: Tensor | None) -> Tensor:
+def product(
+    x: Tensor, x_scale: Tensor | None, w: Matrix, dtype: torch.dtype, residual: Tensor | None, multiplier: float
+) -> Tensor:
     """With one weight, in PyTorch. It is added to the residual, if there is one."""
+    if residual is not None and multiplier != 1:
+        y = product(x.clone(), x_scale, w, torch.promote_types(dtype, torch.float32), None, 1)
+        return residual.add_(y, alpha=multiplier)
     addend = w.bias
     if residual is not None:
         x = x.clone()  # autograd keeps x, which may be the residual itself
@@ -135,6 +145,8 @@ def product(x: Tensor, x_scale: Tensor | None, w: Matrix, dtype: torch.dtype, re
 
 def reference(call: Call) -> list[Tensor]:
     """The results, by steps that autograd can follow."""
-    x = call.x if call.norm_weight is None else rms_norm(call.x, call.norm_weight, call.eps)
-    ys = [product(x, call.x_scale, w, call.dtype(i), call.residual) for i, w in enumerate(call.weights)]
+    x = call.x if call.norm_weight is None else rms_norm(call.x, call.norm_weight, call.eps, offset=call.norm_offset)
+    ys = [
+        product(x, call.x_scale, w, call.dtype(i), call.residual, call.multiplier) for i, w in enumerate(call.weights)
+    ]
     return [GATES[call.gate][len(ys) - 1](*ys)] if call.gate else ys

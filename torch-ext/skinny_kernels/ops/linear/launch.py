@@ -18,7 +18,7 @@ _SINGLE_POINTERS = "x", "weight", "out", "bias", "x_scale", "weight_scale"
 
 def launching(gpu: Gpu, call: Call, choice: Choice) -> Run:
     x, bias, kinds = call.x, call.weights[0].bias, gpu.manifest.kinds
-    values = {
+    values: dict[str, Any] = {
         "x_stride": (layout.row_stride(x) or 0) * x.element_size(),
         "m": call.m,
         "block_rows": choice.block_rows,
@@ -26,12 +26,13 @@ def launching(gpu: Gpu, call: Call, choice: Choice) -> Run:
         "bias_kind": 0 if bias is None else kinds[bias.dtype],
         "out_kind": kinds[call.dtype()],
         "accumulate": call.residual is not None,
+        "multiplier": call.multiplier,
         "static_weight": call.static_weight,
     }
     return (_single if choice.variant.kernel == SINGLE else _grouped)(gpu, call, choice, values)
 
 
-def _single(gpu: Gpu, call: Call, choice: Choice, values: dict[str, int]) -> Run:
+def _single(gpu: Gpu, call: Call, choice: Choice, values: dict[str, Any]) -> Run:
     """With a launch of `sum_splits` after it, if K is split."""
     p, (w,), adds = problem_of(call), call.weights, call.residual is not None
     grid, out_stride = choice.grid(p), (layout.row_stride(call.residual) or 0) if adds else p.n
@@ -41,7 +42,7 @@ def _single(gpu: Gpu, call: Call, choice: Choice, values: dict[str, int]) -> Run
     values |= {"weight_stride": w.format.row_bytes(w), "out_stride": out_stride, "bias_stride": 0, "n": p.n}
     values |= {"k_bytes": p.k_bytes, "split_bytes": choice.split_bytes(p), "splits": grid[2]}
     by_row = choice.variant.params["block_m"] <= 16 and grid[2] == 1 and out_stride % 8 == 0
-    if adds and w.bias is None and (p.m == 1 or (by_row and p.m * out_stride < 2**31)):
+    if adds and w.bias is None and call.multiplier == 1 and (p.m == 1 or (by_row and p.m * out_stride < 2**31)):
         # The residual can be the bias, which is loaded before the main loop and not after it.
         values |= {"bias_stride": out_stride, "bias_kind": values["out_kind"], "accumulate": False}
     sum_splits, device = None, call.x.device
@@ -97,7 +98,8 @@ def _grouped(gpu: Gpu, call: Call, choice: Choice, values: dict[str, Any]) -> Ru
     tiles = [ceil_div(n, choice.block_rows) for n in sizes]
     values |= w.format.strides(w) | {f"n_{i}": sizes[i] for i in range(3)}
     values |= {"first_tile_1": tiles[0], "first_tile_2": tiles[0] + tiles[1], "k": w.k}
-    values |= {"swiglu": call.gate is not None, "eps": call.eps if call.norm_weight is not None else 0.0}
+    eps, offset = (0.0, 0) if call.norm_weight is None else (call.eps, int(call.norm_offset))
+    values |= {"swiglu": call.gate is not None, "gelu": call.gate == "gelu", "eps": eps, "offset": offset}
     widths = call.widths if call.residual is None else []
     new_outputs = [layout.allocator((*call.x.shape[:-1], n), call.dtype(), device) for n in widths]
     by_name = _sources(call)

@@ -91,6 +91,8 @@ def _may_share_a_launch(gpu: Gpu, call: Call) -> bool:
         return False
     if norm is not None and not (norm.dtype == call.x.dtype and layout.rows_aligned(norm)):
         return False
+    if norm is not None and call.norm_offset not in ((0,) if first.format.packed else (0, 1)):
+        return False
     if any(w.format is not first.format or w.format.unreadable(gpu, w) for w in call.weights):
         return False
     # The kernel has one set of strides, and one type of bias, for all its weights.
@@ -120,9 +122,12 @@ def _to_copy(gpu: Gpu, call: Call) -> list[int]:
 
 def _on_reference(call: Call, reason: str) -> Run:
     (format, _, _, _, *sizes), dtype, adds = call.weights[0], call.dtype(), call.residual is not None
+    multiplier = call.multiplier
 
     def run(x: Tensor, data: Tensor, bias: Any, x_scale: Any, scales: Any, *rest: Any) -> Tensor | None:
-        y = product(x, x_scale, Matrix(format, data, scales, bias, *sizes), dtype, rest[1] if adds else None)
+        y = product(
+            x, x_scale, Matrix(format, data, scales, bias, *sizes), dtype, rest[1] if adds else None, multiplier
+        )
         return None if adds else y
 
     return falling_back("linear", reason, run, 2)
@@ -151,10 +156,12 @@ def _like(tensor: Any) -> Tensor:
 
 
 def _norm_apart(call: Call) -> Run:
-    rest, eps, static = plan(call._replace(x=_like(call.x), norm_weight=None)), call.eps, call.static_weight
+    rest = plan(call._replace(x=_like(call.x), norm_weight=None))
+    eps, offset, static = call.eps, call.norm_offset, call.static_weight
 
     def run(x: Tensor, data: Tensor, bias: Any, x_scale: Any, scales: Any, norm_weight: Tensor, *more: Any) -> Any:
-        return rest(rms_norm(x, norm_weight, eps, static_weight=static), data, bias, x_scale, scales, None, *more)
+        x = rms_norm(x, norm_weight, eps, offset=offset, static_weight=static)
+        return rest(x, data, bias, x_scale, scales, None, *more)
 
     return run
 
@@ -173,10 +180,10 @@ def _weights_apart(call: Call) -> Run:
 
 
 def _residual_apart(call: Call) -> Run:
-    rest = plan(call._replace(residual=None))
+    rest, multiplier = plan(call._replace(residual=None)), call.multiplier
 
     def run(*args: Any) -> None:
-        args[RESIDUAL].add_(rest(*args))
+        args[RESIDUAL].add_(rest(*args), alpha=multiplier)
 
     return run
 

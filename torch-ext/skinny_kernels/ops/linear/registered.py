@@ -29,10 +29,9 @@ def _read(
     out_dtype: torch.dtype | None,
     static_weight: bool,
     split_k: int | None,
-    eps: float = 0.0,
-    gate: str | None = None,
-    residual: Tensor | None = None,
+    *fused: Any,
 ) -> Call:
+    """`fused` are the fields of a `Call` from `eps` on."""
     x, tensors = tensors[0], [*tensors, *[None] * 7]
     weights: list[Matrix] = []
     check_rows("x", x, fp8=True)
@@ -42,14 +41,14 @@ def _read(
             weights.append(matrix(tensors[data], tensors[scales], tensors[bias], format, sizes[:3]))
             sizes = sizes[3:] if format else sizes
     options = out_dtype, bool(static_weight), split_k
-    return check(Call(x, tensors[X_SCALE], tuple(weights), *options, tensors[NORM_WEIGHT], eps, gate, residual))
+    return check(Call(x, tensors[X_SCALE], tuple(weights), *options, tensors[NORM_WEIGHT], *fused))
 
 
 def _read_add(*args: Any) -> Call:
-    residual, formats, sizes, static_weight, split_k, eps = args[RESIDUAL:]
+    residual, formats, sizes, *options, multiplier = args[RESIDUAL:]
     check_tensor("residual", residual)
     check_rows("residual", residual)
-    return _read(args[:RESIDUAL], formats, sizes, residual.dtype, static_weight, split_k, eps, residual=residual)
+    return _read(args[:RESIDUAL], formats, sizes, residual.dtype, *options, None, residual, multiplier)
 
 
 def _define(schema: str, read: Callable[..., Call]) -> Callable[..., Any]:
@@ -79,11 +78,11 @@ linear_plain = _define(
 )
 linear_fused = _define(
     f"linear_fused({_FIRST}, Tensor? norm_weight, {_MORE}, {_FORMS}, ScalarType? out_dtype, bool static_weight,"
-    " int? split_k, float eps, str? gate) -> Tensor[]",
+    " int? split_k, float eps, float norm_offset, str? gate) -> Tensor[]",
     lambda *args: _read(args[:12], *args[12:]),
 )
 linear_add = _define(
     f"linear_add({_FIRST}, Tensor? norm_weight, Tensor(a!) residual, {_FORMS}, bool static_weight, int? split_k,"
-    " float eps) -> ()",
+    " float eps, float norm_offset, float multiplier) -> ()",
     _read_add,
 )

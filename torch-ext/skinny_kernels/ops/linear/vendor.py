@@ -95,7 +95,7 @@ def adding(call: Call) -> Run | None:
     if not (plain and x.is_contiguous() and residual.is_contiguous() and w.data.numel()):
         return None
     n, k, flat, overlap = w.n, w.k, x.dim() == 2, layout.overlap(x, residual)
-    transposed = (k, n), w.data.stride()[::-1], 0
+    transposed, multiplier = ((k, n), w.data.stride()[::-1], 0), call.multiplier
 
     def run(x: Tensor, weight: Tensor, *rest: Any) -> None:
         if recorders:
@@ -105,7 +105,7 @@ def adding(call: Call) -> Run | None:
             x = x.clone()
         if not flat:
             x, residual = x.view(-1, k), residual.view(-1, n)
-        residual.addmm_(x, quick_view(weight, *transposed))
+        residual.addmm_(x, quick_view(weight, *transposed), alpha=multiplier)
 
     return any_alignment(run)
 

@@ -18,6 +18,7 @@ def choose_rowwise(
     whole_rows: bool,
     aligned: bool,
     fp32_weight: bool = False,
+    adds: bool = False,
 ) -> tuple[Variant, Grid, bool]:
     """The variant, its grid, and whether it should prefetch its input.
 
@@ -32,7 +33,7 @@ def choose_rowwise(
         p = variant.params
         if (p["aligned"] and not aligned) or (p["span"] == "piece") == whole_rows:
             return False
-        if p.get("fp32_weight", False) != fp32_weight:
+        if (p.get("fp32_weight", False), p.get("adds", False)) != (fp32_weight, adds):
             return False
         return p["span"] != "row" or width <= p["block"] * p["cluster"]
 

@@ -1,9 +1,11 @@
-"""RMSNorm, with an optional residual add before it and FP8 cast after it."""
+"""RMSNorm, with a residual add before or after it, or an FP8 cast."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from ...runtime.checks import check_matches, check_rows, check_shape, check_tensor, check_writable
+from ...runtime.checks import check_matches, check_number, check_rows, check_shape, check_tensor, check_writable
 from . import rowwise
 
 
@@ -46,6 +48,13 @@ def rms_norm_fp8(
     return rowwise.quantized(_op, "x", x, scale, residual, weight, eps, offset, static_weight)
 
 
+def add_normed(
+    x: Tensor, addend: Tensor, weight: Tensor, eps: float, offset: float, static_weight: bool, factor: Tensor | None
+) -> Tensor:
+    """(rms_norm(x) + addend) * factor, with one rounding. All have one dtype, and `factor` is (1,)."""
+    return _add_op(x, None, None, addend, weight, factor, eps, offset, static_weight)
+
+
 def check_norm_weight(name: str, weight: Tensor, x: Tensor) -> None:
     """One value for each of x's columns, in x's dtype or in fp32, which is how some models keep their norms."""
     check_tensor(name, weight, x.device)
@@ -63,9 +72,8 @@ def check_norm(
     if residual is not None:
         check_matches("residual", residual, x, x.shape)
         check_writable("residual", residual)
-    for name, number in (("eps", eps), ("offset", offset)):
-        if not isinstance(number, (int, float, torch.SymFloat)):
-            raise TypeError(f"{name} must be a Python float, not {type(number).__name__}")
+    check_number("eps", eps)
+    check_number("offset", offset)
     if not eps >= 0:
         raise ValueError(f"eps is {eps}, but it must not be negative; models use 1e-5 or 1e-6")
 
@@ -80,6 +88,29 @@ def _formula(
     return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps) * (weight.to(h.dtype) + offset)
 
 
+def _check_add(x: Tensor, addend: Tensor, weight: Tensor, factor: Tensor | None, *options: Any) -> None:
+    check_norm(x, None, weight, *options)
+    for name, tensor, shape in (
+        ("addend", addend, x.shape),
+        ("weight", weight, x.shape[-1:]),
+        ("factor", factor, (1,)),
+    ):
+        if tensor is not None:
+            check_matches(name, tensor, x, shape)
+
+
+def _add_formula(x: Tensor, addend: Tensor, weight: Tensor, factor: Tensor | None, *options: Any) -> Tensor:
+    total = _formula(x, None, weight, *options) + addend
+    return total if factor is None else total * factor
+
+
+_add_op = rowwise.define(
+    "add_normed(Tensor x, Tensor? scale, Tensor(a!)? row_scale, Tensor addend, Tensor weight, Tensor? factor,"
+    " float eps, float offset, bool static_weight) -> Tensor",
+    "norm",
+    _check_add,
+    _add_formula,
+)
 _op = rowwise.define(
     "rms_norm(Tensor x, Tensor? scale, Tensor(a!)? row_scale, Tensor(b!)? residual, Tensor weight,"
     " float eps, float offset, bool static_weight) -> Tensor",

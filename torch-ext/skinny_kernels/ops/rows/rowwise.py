@@ -4,7 +4,8 @@ Their registered ops take a leading part of these arguments:
 
     x, scale, row_scale, other, weight, eps, offset, static_weight
 
-The result is FP8 if `scale` (which is read) or `row_scale` (which is written) is given.
+The result is FP8 if `scale` (which is read) or `row_scale` (which is written) is given. A norm that adds `other` to its
+result has a `factor` after its weight, and no FP8 form.
 """
 
 import math
@@ -44,7 +45,7 @@ def define(
     schema: str, kernel_op: str, check_inputs: Callable[..., None], formula: Callable[..., Tensor]
 ) -> Callable[..., Tensor]:
     """Register a row op. The functions take its arguments less the scales; `formula` gives the unrounded result."""
-    name = schema.partition("(")[0]
+    name, adds = schema.partition("(")[0], "factor" in schema
 
     def output(
         x: Tensor, scale: Tensor | None, row_scale: Tensor | None, other: Tensor | None = None, *_: Any
@@ -54,6 +55,8 @@ def define(
 
     def check(x: Tensor, scale: Tensor | None, row_scale: Tensor | None, *rest: Any) -> None:
         check_inputs(x, *rest)
+        if adds and not (scale is row_scale is None):
+            raise ValueError(f"{name} has no FP8 form, and so takes no scale")
         if scale is not None:
             check_scale("scale", scale, x.device, x.shape[:-1])
         if row_scale is not None:
@@ -84,8 +87,8 @@ def define(
             return falling_back(name, reason, reference)
         copies = _to_copy(*args)
         if not copies:
-            return _launching(name, kernel_op, gpu, on_copies(plan, [_X]), shape, dtype, *args)
-        run = on_copies(plan, copies, [_ROW_SCALE, _OTHER] if kernel_op == "norm" else [_ROW_SCALE])
+            return _launching(name, kernel_op, adds, gpu, on_copies(plan, [_X]), shape, dtype, *args)
+        run = on_copies(plan, copies, [_ROW_SCALE, _OTHER] if kernel_op == "norm" and not adds else [_ROW_SCALE])
         # A copy of the weight has just been written, so it is not static.
         return (lambda *args: run(*args[:-1], False)) if _WEIGHT in copies else run
 
@@ -111,6 +114,7 @@ def _to_copy(x: Tensor, scale: Tensor | None, row_scale: Tensor | None, *rest: A
 def _launching(
     name: str,
     kernel_op: str,
+    adds: bool,
     gpu: Any,
     on_copy_of_x: Run,
     shape: tuple[int, ...],
@@ -120,11 +124,10 @@ def _launching(
     row_scale: Tensor | None,
     other: Tensor | None = None,
     weight: Tensor | None = None,
-    eps: float = 0.0,
-    offset: float = 0.0,
-    static_weight: bool = False,
+    *options: Any,
 ) -> Run:
-    rows, width, in_place = math.prod(shape[:-1]), shape[-1], kernel_op == "norm" and other is not None
+    eps, offset, static_weight = options[-3:] or (0.0, 0.0, False)
+    rows, width, in_place = math.prod(shape[:-1]), shape[-1], kernel_op == "norm" and other is not None and not adds
     x_stride, other_stride = layout.row_stride(x) or 0, layout.row_stride(other) or 0
     variant, grid, prefetch = choose_rowwise(
         gpu,
@@ -136,6 +139,7 @@ def _launching(
         whole_rows=kernel_op == "norm" or row_scale is not None,
         aligned=width % 8 == 0 and all(map(layout.rows_aligned, (x, other, weight))),
         fp32_weight=weight is not None and weight.dtype == torch.float32,
+        adds=adds,
     )
     launch = launcher(
         gpu,
@@ -159,7 +163,7 @@ def _launching(
     half = 2 * width if kernel_op == "silu_mul" else 0  # bytes from the gate to `up`, where both are in x
 
     def run(x: Tensor, scale: Any, row_scale: Any, other: Any = None, weight: Any = None, *options: Any) -> Tensor:
-        x_at, scales = x.data_ptr(), row_scale if scale is None else scale
+        x_at, scales = x.data_ptr(), options[0] if adds else row_scale if scale is None else scale
         other_at = half and x_at + half if other is None else other.data_ptr()
         if in_place and x_at - other_at in overlap:
             return on_copy_of_x(x, scale, row_scale, other, weight, *options)

@@ -94,6 +94,13 @@ _FUSED = {
     ),
     ("fp16", "fp8"): FusedTiles([direct(8, 16, warps=8)], _SWIGLU_FP8),
 }
+_ATTENTION = [
+    AttentionTile(8, 64, 16, warps=8),
+    AttentionTile(8, 64, 16, warps=4, fit=3),
+    AttentionTile(8, 128, 16, warps=8),
+    AttentionTile(8, 128, 16, warps=4, fit=3),
+    AttentionTile(8, 512, 16, warps=8, caps=True, parts=4),
+]
 
 
 def _packed(bits: int, bf16: bool, *, hopper: bool = False) -> Iterator[PackedTile]:
@@ -117,14 +124,7 @@ AMPERE = TileSet(
     gemm=_AMPERE_GEMM,
     fused=_FUSED,
     packed=_packed,
-    attention=[
-        AttentionTile(8, 64, 16, warps=8),
-        AttentionTile(8, 64, 16, warps=4, fit=3),
-        AttentionTile(8, 128, 16, warps=8),
-        AttentionTile(8, 128, 16, warps=4, fit=3),
-        AttentionTile(8, 256, 16, warps=8, caps=True, parts=2),
-        AttentionTile(8, 512, 16, warps=8, caps=True, parts=4),
-    ],
+    attention=[*_ATTENTION, AttentionTile(8, 256, 16, warps=8, caps=True, parts=2)],
     bitserial=[
         BitserialTile("popcount", 1, 32, 8, 2, 4),
         BitserialTile("popcount", 1, 32, 16, 2, 1),
@@ -138,8 +138,7 @@ AMPERE = TileSet(
 HOPPER = AMPERE._replace(
     gemm=_HOPPER_GEMM,
     packed=functools.partial(_packed, hopper=True),
-    # These two spill on Ampere.
-    attention=[*(AttentionTile(8, 256, 16, warps, caps=True) for warps in (4, 8)), *AMPERE.attention],
+    attention=[*_ATTENTION, AttentionTile(8, 256, 16, warps=4, caps=True)],  # which spills on Ampere
     cluster_norms=(RowTile("row", 2048, 256, cluster=4), RowTile("row", 2048, 256, cluster=8)),
     cluster_rows=(RowTile("row", 2048, 256, cluster=8), RowTile("row", 4096, 512, cluster=8)),
 )

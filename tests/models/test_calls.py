@@ -42,7 +42,7 @@ def test_prompts_equal_stock(references, prompts, name, padded):
         return logits, states(cache)
 
     torch.testing.assert_close(*map(run, pair(name)), **CLOSE)
-    assert prompts == ([] if name in ("gemma2", "qwen3_5") else [25, 5, 25])  # those two run their own code
+    assert prompts == ([] if name == "gemma2" else [25, 5, 25])  # whose eager attention runs its own code
 
 
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])

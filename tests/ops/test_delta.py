@@ -20,6 +20,21 @@ def test_against_fp64(device, guarded, dtype, sizes, inputs, states):
     assert error([laid_out(tensor, states if i in (4, 5) else inputs) for i, tensor in enumerate(tensors)]) <= 1
 
 
+@given(st.tuples(few, few, few, widths, widths), st.integers(0, 6), st.none() | st.integers(-1, 7), layouts)
+def test_several_tokens(device, guarded, sizes, tokens, length, layout):
+    tensors = make(device, "bf16", sizes, tokens=tokens)
+    if tokens:
+        assert error([laid_out(tensor, layout) for tensor in tensors], length) <= 1
+    else:
+        assert sk.gated_delta_step(*tensors).shape == tensors[1].shape
+
+
+def test_tokens_have_the_same_bits_together_as_alone(gpu):
+    together, alone = (make(gpu, "bf16", SMALL, tokens=5) for _ in range(2))
+    steps = [sk.gated_delta_step(*(tensor[:, i] for tensor in alone[:4]), *alone[4:]) for i in range(5)]
+    assert torch.equal(sk.gated_delta_step(*together), torch.stack(steps, 1)) and all(map(torch.equal, together, alone))
+
+
 def test_a_published_shape(real_gpu):
     assert error(make(real_gpu, "bf16", (33, 16, 3, 128, 128))) <= 1
 

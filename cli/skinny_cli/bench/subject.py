@@ -55,5 +55,9 @@ def subject_of(shape: ModelShape, device: torch.device) -> Subject:
     auto = AutoModelForCausalLM if shape.vision is None else AutoModelForImageTextToText
     with device:
         stock = auto.from_config(shape.config(), dtype=torch.bfloat16).eval()
+    for module in stock.modules():
+        # Gemma 4 learns its scores' scale in these weights. With ones, two right runs would share no token.
+        if getattr(module, "scaling", None) == 1 and hasattr(module, "q_norm"):
+            module.q_norm.weight.data.fill_(module.head_dim**-0.5)
     stock.lm_head.weight.data[END] = 0  # so `generate` looks for the end token, and does not find it
     return Subject(stock)

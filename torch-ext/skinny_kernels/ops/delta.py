@@ -1,4 +1,4 @@
-"""A gated delta-net's step, for one new token of each sequence."""
+"""A gated delta-net's step, for the new tokens of each sequence."""
 
 from typing import Any, NamedTuple
 
@@ -32,10 +32,13 @@ def gated_delta_step(
     dt_bias: Tensor,
     norm_weight: Tensor,
     eps: float = 1e-6,
+    *,
+    length: Tensor | None = None,
 ) -> Tensor:
     """Qwen3.5's linear attention between its projections, in fp32 with one rounding. All but `state` have one dtype.
 
-    There are G key heads of width K, and H value heads of width V, where G divides H.
+    There are G key heads of width K, and H value heads of width V, where G divides H. With (B, T) in place of
+    B in the first four arguments and the result, it takes T tokens of each sequence, one after another.
 
     Args:
         qkv: (B, C), where C is 2 G K + H V: q, k and v, before their convolution and its SiLU.
@@ -46,11 +49,12 @@ def gated_delta_step(
         conv_weight: (C, W).
         a_log, dt_bias: (H,).
         norm_weight: (V,), of an RMSNorm over each head's result.
+        length: int64, (1,): how many of the T tokens count. The others leave the states alone, and give zeros.
 
     Returns:
         (B, H V).
     """
-    return _op(qkv, z, a, b, conv_state, state, conv_weight, a_log, dt_bias, norm_weight, eps)
+    return _op(qkv, z, a, b, conv_state, state, conv_weight, a_log, dt_bias, norm_weight, length, eps)
 
 
 class DeltaCall(NamedTuple):
@@ -64,22 +68,26 @@ class DeltaCall(NamedTuple):
     a_log: Tensor
     dt_bias: Tensor
     norm_weight: Tensor
+    length: Tensor | None
     eps: float
 
     @property
     def key_heads(self) -> int:
         _, heads, key_dim, value_dim = self.state.shape
-        return (self.qkv.shape[1] - heads * value_dim) // (2 * key_dim)
+        return (self.qkv.shape[-1] - heads * value_dim) // (2 * key_dim)
 
 
 def _check(*args: Any) -> None:
     c = DeltaCall(*args)
     check_rows("qkv", c.qkv)
-    for name, tensor, axes in (("qkv", c.qkv, "BC"), ("state", c.state, "BHKV"), ("conv_weight", c.conv_weight, "CW")):
+    if c.qkv.dim() not in (2, 3):
+        raise ValueError(f"qkv has shape {tuple(c.qkv.shape)}, but it must have shape (B, C) or (B, T, C)")
+    for name, tensor, axes in (("state", c.state, "BHKV"), ("conv_weight", c.conv_weight, "CW")):
         check_tensor(name, tensor, c.qkv.device)
         if tensor.dim() != len(axes) or 0 in tensor.shape[1:]:
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must have shape ({', '.join(axes)})")
-    (batch, channels), (_, heads, key_dim, value_dim), taps = c.qkv.shape, c.state.shape, c.conv_weight.shape[1]
+    (*rows, channels), (_, heads, key_dim, value_dim), taps = c.qkv.shape, c.state.shape, c.conv_weight.shape[1]
+    batch = rows[0]
     check_shape("state", c.state, (batch, heads, key_dim, value_dim))
     if c.state.dtype != torch.float32:
         raise TypeError(f"state is {c.state.dtype}, but it must be torch.float32; convert it with .float()")
@@ -88,10 +96,15 @@ def _check(*args: Any) -> None:
             f"qkv has {channels} columns, but for this state it must have 2 * G * {key_dim} + {heads * value_dim}, "
             f"where G divides {heads}"
         )
-    shapes = {"z": (batch, heads * value_dim), "a": (batch, heads), "b": (batch, heads), "a_log": (heads,)}
+    shapes = {"z": (*rows, heads * value_dim), "a": (*rows, heads), "b": (*rows, heads), "a_log": (heads,)}
     shapes |= {"conv_state": (batch, channels, taps), "conv_weight": (channels, taps), "dt_bias": (heads,)}
     for name, shape in (shapes | {"norm_weight": (value_dim,)}).items():
         check_matches(name, getattr(c, name), c.qkv, shape)
+    if c.length is not None:
+        check_tensor("length", c.length, c.qkv.device)
+        check_shape("length", c.length, (1,))
+        if c.length.dtype != torch.int64:
+            raise TypeError(f"length is {c.length.dtype}, but it must be torch.int64; convert it with .long()")
     for index in _WRITTEN:
         check_writable(c._fields[index], args[index])
     if not c.eps >= 0:
@@ -100,7 +113,19 @@ def _check(*args: Any) -> None:
 
 def exact_delta_step(*args: Any, wide: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The result and the two states, in `wide` and not in place."""
-    c = DeltaCall(*(each.to(wide, copy=True) for each in args[:-1]), args[-1])  # type: ignore[call-arg]
+    c = DeltaCall(*(each.to(wide, copy=True) for each in args[:-2]), *args[-2:])
+    inputs = [each if each.dim() == 3 else each[:, None] for each in c[:4]]
+    results, states = [inputs[1][:, :0]], [c.conv_state, c.state]
+    for token in range(inputs[0].shape[1]):
+        result, *updated = _exact_token(DeltaCall(*(each[:, token] for each in inputs), *states, *c[6:]))
+        if c.length is not None:
+            pairs = zip((result, *updated), (0, *states), strict=True)
+            result, *updated = (torch.where(token < c.length, new, old) for new, old in pairs)
+        results, states = [*results, result[:, None]], updated
+    return torch.cat(results, 1).view(c.z.shape), states[0], states[1]
+
+
+def _exact_token(c: DeltaCall) -> tuple[Tensor, Tensor, Tensor]:
     _, heads, key_dim, value_dim = c.state.shape
     history = torch.cat((c.conv_state[:, :, 1:], c.qkv[:, :, None]), 2)
     qk, v = silu((history * c.conv_weight).sum(2)).tensor_split([2 * c.key_heads * key_dim], 1)
@@ -133,10 +158,10 @@ def _plan(*args: Any) -> Run:
     if (gpu := devices.gpu_of(device)) is None:
         return falling_back(_NAME, f"no binaries for {device}", _reference)
     variant = delta_variant(gpu, dtype, key_dim, value_dim, taps := c.conv_weight.shape[1])
-    if variant is None or not 0 < batch <= MOST_BLOCKS or c.state[0].numel() >= 2**28:
+    if variant is None or not c.qkv.numel() or batch > MOST_BLOCKS or c.state[0].numel() >= 2**28:
         return falling_back(_NAME, f"no kernel for {dtype}, {taps} taps and states {tuple(c.state.shape)}", _reference)
     usable = [layout.rows_aligned(c.qkv), layout.rows_aligned(c.z), *(layout.row_stride(t) is not None for t in c[2:4])]
-    usable += [tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in args[4:-1]]
+    usable += [tensor.is_contiguous() and tensor.data_ptr() % 16 == 0 for tensor in args[4:-2]]
     if not all(usable):
         return on_copies(_plan, [i for i, ok in enumerate(usable) if not ok], _WRITTEN)
 
@@ -146,6 +171,7 @@ def _plan(*args: Any) -> Run:
         (c.key_heads, batch, 1),
         (*c._fields[:-1], "out"),
         **{f"{name}_stride": layout.row_stride(args[i]) or 0 for i, name in enumerate(c._fields[:4])},
+        tokens=c.qkv.shape[1] if c.qkv.dim() == 3 else 1,
         group=heads // c.key_heads,
         key_dim=key_dim,
         value_dim=value_dim,
@@ -160,7 +186,7 @@ def _plan(*args: Any) -> Run:
         if recorders:
             take(route, device)
         out = new_output()
-        launch(*[tensor.data_ptr() for tensor in args[:-1]], out.data_ptr())
+        launch(*[0 if tensor is None else tensor.data_ptr() for tensor in args[:-1]], out.data_ptr())
         increment_version(args[4:6])
         return out
 
@@ -169,7 +195,7 @@ def _plan(*args: Any) -> Run:
 
 _op = register(
     f"{_NAME}(Tensor qkv, Tensor z, Tensor a, Tensor b, Tensor(a!) conv_state, Tensor(b!) state, Tensor conv_weight,"
-    " Tensor a_log, Tensor dt_bias, Tensor norm_weight, float eps) -> Tensor",
+    " Tensor a_log, Tensor dt_bias, Tensor norm_weight, Tensor? length, float eps) -> Tensor",
     check=_check,
     plan=_plan,
     reference=_reference,

@@ -97,6 +97,8 @@ class Memory(NamedTuple):
 
     attend: Attend
     states: Mapping[int, Sequence[Tensor]] = {}  # by layer: a delta-net's `conv_state` and `state`
+    real: Tensor | None = None  # for those: which rows are not padding, (rows, 1)
+    length: Tensor | None = None  # and how many tokens of a sequence count at all
     inputs: Any = None  # of each layer: (rows, layers, width)
 
 
@@ -145,7 +147,7 @@ class AttentionBlock(NamedTuple):
 
 
 class DeltaBlock(NamedTuple):
-    """A gated delta-net, for one new token of each sequence."""
+    """A gated delta-net."""
 
     layer: int
     qkv_z: Projection
@@ -156,9 +158,17 @@ class DeltaBlock(NamedTuple):
     state_shape: tuple[int, int, int]  # of one sequence
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
-        a_b, qkv_z = self.a_b(hidden), self.qkv_z(hidden)
-        arguments: list[Any] = [*qkv_z, *a_b, *memory.states[self.layer], *self.weights, self.eps]
-        return self.out(gated_delta_step(*arguments), residual=hidden)
+        x, states = hidden if memory.real is None else hidden * memory.real, memory.states[self.layer]
+        x = x.view(len(states[0]), -1, x.shape[1])
+        a_b, qkv_z = self.a_b(x), self.qkv_z(x)
+        arguments: list[Any] = [*qkv_z, *a_b, *states, *self.weights, self.eps]
+        return self.out(gated_delta_step(*arguments, length=memory.length).flatten(0, 1), residual=hidden)
+
+    @property
+    def group(self) -> int:
+        """Value heads to a key head."""
+        heads, key_dim, value_dim = self.state_shape
+        return 2 * heads * key_dim // (len(self.weights[0]) - heads * value_dim)
 
     def state_shapes(self, batch: int) -> tuple[tuple[int, ...], ...]:
         return (batch, *self.weights[0].shape), (batch, *self.state_shape)

@@ -29,6 +29,29 @@ def holds(decoder: Decoder, cache: Any, batch: int) -> bool:
     return not deltas or _has_stock_methods(cache)
 
 
+def is_empty(decoder: Decoder, cache: Any) -> bool:
+    """Whether it has a new layer for each delta-net, whose methods a prompt may skip."""
+    from transformers.cache_utils import LinearAttentionLayer
+
+    layers = [cache.layers[block.layer] if cache.layers else None for block in decoder.deltas]
+    return (not layers or _has_stock_methods(cache)) and all(
+        type(layer) is LinearAttentionLayer
+        and _states(layer)[0] is _states(layer)[1] is None
+        and _has_stock_methods(layer)
+        for layer in layers
+    )
+
+
+def initialise(decoder: Decoder, cache: Any, batch: int) -> None:
+    """Give empty layers the states of no tokens."""
+    for block in decoder.deltas:
+        if _states(layer := cache.layers[block.layer])[0] is None:
+            inputs, state = block.state_shapes(batch)
+            like = decoder.embedding.weight.new_empty(())
+            layer.lazy_initialization(like.expand(inputs), like.new_empty(state, dtype=torch.float32))
+            layer.has_previous_state[0] = True
+
+
 def _has_stock_methods(owner: Any) -> bool:
     methods = [getattr(owner, name) for name in _METHODS if hasattr(owner, name)]
     return all(is_from_library(getattr(method, "__func__", None)) for method in methods)
@@ -46,9 +69,9 @@ def _counting(decoder: Decoder, cache: Any) -> list[dict[str, Any]]:
     return [own for block in decoder.deltas if _COUNT in (own := vars(cache.layers[block.layer]))]
 
 
-def count_step(decoder: Decoder, cache: Any) -> None:
+def count(decoder: Decoder, cache: Any, tokens: int) -> None:
     for own in _counting(decoder, cache):
-        own[_COUNT].add_(1)
+        own[_COUNT].add_(tokens)
 
 
 def move_into(kept: Kept, decoder: Decoder, cache: Any) -> tuple[list[tuple[Any, Any, Tensor]], Tensor | None]:

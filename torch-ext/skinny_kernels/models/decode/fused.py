@@ -61,15 +61,15 @@ class FusedWay:
         (batch, length), keep = inputs.shape[:2], arguments.get("logits_to_keep", 0)
         # A step's token always sees itself, so one that is padding goes the way of a prompt.
         stepping = self._is_step(inputs, cache, mask) and (mask is None or bool(mask[:, -1].all()))
-        if not (stepping or prefill.covers(decoder, cache, mask, (batch, length))):
+        if not (stepping or prefill.covers(decoder, cache, mask, batch, length)):
             return self._own_call(arguments, kept)
         angles = decoder.angles(self._positions(arguments, cache, length))
         if stepping:
             grow = partial(caches.grow_by_one, cache, None if mask is None else mask.bool())
             attend = attend_in_step([(cos[:, 0], sin[:, 0]) for cos, sin in angles], grow)
             logits = decoder.logits(decoder.run(inputs, Memory(attend, delta_states.states_of(decoder, cache))))
-            delta_states.count_step(decoder, cache)
-        elif kept is not None and keep == 1 and prefill.fits_graph(cache, batch, length):
+            delta_states.count(decoder, cache, 1)
+        elif kept is not None and keep == 1 and prefill.fits_graph(decoder, cache, batch, length):
             kept.serve(self._fingerprint)
             logits = prefill.replay(kept, decoder, inputs, angles, cache, mask, more)
         else:

@@ -1,5 +1,6 @@
 """The fused layers on any number of new tokens, with PyTorch's attention. A first prompt runs from a graph."""
 
+import itertools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,39 +8,55 @@ import torch
 from torch import Tensor
 
 from .. import hf
-from . import caches, sdpa
-from .blocks import AttentionBlock, Heads, Memory
+from . import caches, delta_states, sdpa
+from .blocks import Attend, AttentionBlock, Heads, Memory
 from .decoder import Decoder
 from .kept import Kept
 from .room import Room, plan_span, round_up
 
 _MOST_TOKENS = 2048  # of a batch. Beyond it the host keeps up with the GPU, and a graph's temporaries would be large.
+_MOST_DELTA_TURNS = (
+    2048  # tokens times a key head's value heads. The kernel takes them in turn, and transformers in chunks.
+)
 
 _Angles = list[tuple[Tensor, Tensor]]
 # Takes a block and its new keys and values, (B, heads, T, head_dim). Returns all that it attends to.
 _Extend = Callable[[AttentionBlock, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
-def covers(decoder: Decoder, cache: Any, mask: Any, shape: tuple[int, int]) -> bool:
-    """`shape` is that of the new tokens. Blocks that borrow need only a prompt's end, which transformers exploits."""
+def covers(decoder: Decoder, cache: Any, mask: Any, batch: int, length: int) -> bool:
+    """For new tokens. Blocks that borrow need only a prompt's end, which transformers exploits."""
     return (
         hf.attention_implementation(decoder.config) == "sdpa"
-        and not decoder.deltas
-        and not (shape[0] * shape[1] > _MOST_TOKENS and any(block.lends for block in decoder.attentions))
+        and not (batch * length > _MOST_TOKENS and any(block.lends for block in decoder.attentions))
+        and all(length * block.group <= _MOST_DELTA_TURNS for block in decoder.deltas)
         and caches.is_dynamic(decoder, cache)
-        and (mask is None or (type(mask) is Tensor and mask.shape == (shape[0], cache.get_seq_length() + shape[1])))
+        and (delta_states.is_empty(decoder, cache) or (cache.layers and delta_states.holds(decoder, cache, batch)))
+        and (
+            mask is None or (type(mask) is Tensor and mask.shape == (batch, caches.length_of(decoder, cache) + length))
+        )
     )
 
 
 def run(decoder: Decoder, inputs: Tensor, angles: _Angles, cache: Any, mask: Tensor | None) -> Tensor:
     """The hidden states before the last norm."""
-    masks = _Masks(decoder, cache.get_seq_length(), inputs.shape[1], _padding(mask, decoder))
-    return decoder.run(inputs, _memory(angles, masks, lambda block, k, v: cache.update(k, v, block.layer)))
+    (batch, length), mask = inputs.shape[:2], _padding(mask, decoder)
+    masks = _Masks(decoder, caches.length_of(decoder, cache), length, mask)
+    attend = _attend(angles, masks, lambda block, k, v: cache.update(k, v, block.layer))
+    delta_states.initialise(decoder, cache, batch)
+    real = masks.real_rows() if decoder.deltas and length > 1 else None  # transformers takes a lone token as it is
+    hidden = decoder.run(inputs, Memory(attend, delta_states.states_of(decoder, cache), real))
+    delta_states.count(decoder, cache, length)
+    return hidden
 
 
-def fits_graph(cache: Any, batch: int, length: int) -> bool:
+def fits_graph(decoder: Decoder, cache: Any, batch: int, length: int) -> bool:
     """A chat's later turns seldom have a form twice, so a capture would only delay their first token."""
-    return batch * length <= _MOST_TOKENS and not cache.get_seq_length()
+    return (
+        batch * length <= _MOST_TOKENS
+        and not caches.length_of(decoder, cache)
+        and delta_states.is_empty(decoder, cache)
+    )
 
 
 def replay(
@@ -55,6 +72,9 @@ def replay(
     layers = caches.attention_layers(decoder, cache)
     span, reach = plan_span(kept, layers, length, more, trim=True)
     room = Room(kept, layers, 0, range(max(padded, span.stop)), reach)  # so that the steps move nothing
+    places = {block.layer: place for block, place in zip(decoder.attentions, room.places, strict=True)}
+    delta_states.initialise(decoder, cache, batch)
+    counts, states = delta_states.move_into(kept, decoder, cache)[1], delta_states.states_of(decoder, cache)
     mask = None if mask is None else room.mask(mask, torch.bool)
 
     def kept_copy(name: str, given: Tensor) -> Tensor:
@@ -65,21 +85,29 @@ def replay(
 
     inputs = kept_copy("prompt", inputs)
     angles = [(kept_copy(f"cos {i}", cos), kept_copy(f"sin {i}", sin)) for i, (cos, sin) in enumerate(angles)]
-    last = kept.tensor("last", (1,), torch.int64).fill_(length - 1)
+    count = kept.tensor("prompt length", (1,), torch.int64).fill_(length)
+    hides = bool(states) and mask is not None and length > 1
     logits = kept.tensor("first logits", (batch, 1, decoder.head.weight.shape[0]), decoder.dtype)
 
     def extend(block: AttentionBlock, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
-        place = room.places[block.layer]
+        place = places[block.layer]
         place.keys[:, :, :padded], place.values[:, :, :padded] = k, v
         return k, v
 
     def prefill() -> None:
-        hidden = decoder.run(inputs, _memory(angles, _Masks(decoder, 0, padded, mask), extend))
-        logits.copy_(decoder.logits(hidden.index_select(1, last)))
+        masks = _Masks(decoder, 0, padded, mask)
+        for state in itertools.chain(*states.values()):  # since a capture may run this twice
+            state.zero_()
+        hidden = decoder.run(
+            inputs, Memory(_attend(angles, masks, extend), states, masks.real_rows() if hides else None, count)
+        )
+        logits.copy_(decoder.logits(hidden.index_select(1, count - 1)))
 
-    form = "prefill", inputs.shape, inputs.dtype, angles[0][0].shape, mask is not None and mask.shape
+    form = "prefill", inputs.shape, inputs.dtype, angles[0][0].shape, mask is not None and mask.shape, hides
     (kept.replayer(form, prefill) if kept.is_small() else prefill)()
     room.commit(length)
+    if counts is not None:
+        counts.add_(length)
     return logits
 
 
@@ -99,6 +127,9 @@ class _Masks:
     def __init__(self, decoder: Decoder, past: int, length: int, padding: Tensor | None) -> None:
         self.length, self._end, self._like, self._padding = length, past + length, decoder.embedding.weight, padding
         self._biases: dict[tuple[int | None, int], Tensor] = {}
+
+    def real_rows(self) -> Tensor | None:
+        return None if self._padding is None else self._padding[:, self._end - self.length : self._end].reshape(-1, 1)
 
     def is_causal(self, window: int | None, count: int) -> bool:
         return self._padding is None and (window or count) >= count
@@ -130,7 +161,7 @@ def _rotation(cos: Tensor, sin: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
     return rotate
 
 
-def _memory(angles: _Angles, masks: _Masks, extend: _Extend) -> Memory:
+def _attend(angles: _Angles, masks: _Masks, extend: _Extend) -> Attend:
     rotations = [_rotation(cos, sin) for cos, sin in angles]
     lent: dict[int, tuple[Tensor, Tensor]] = {}
 
@@ -159,4 +190,4 @@ def _memory(angles: _Angles, masks: _Masks, extend: _Extend) -> Memory:
         result = result.transpose(1, 2)
         return result if heads.gate is None else result * by_sequence(heads.gate).sigmoid()
 
-    return Memory(attend)
+    return attend

@@ -12,7 +12,7 @@ from ...runtime.workspace import workspace_cap
 
 _UNSPLIT_SLOTS = 384  # up to here, more steps usually cost less than the launch that merges the splits
 _UNSPLIT_WIDE_SLOTS = 128
-_UNSPLIT_CANDIDATES = (64, 128, 384, 768)
+_UNSPLIT_CANDIDATES = (32, 64, 128, 384, 768)
 _LEAST_FILL = 0.7  # of the compute units
 
 
@@ -94,7 +94,7 @@ def _narrowest(gpu: Gpu, p: AttentionProblem) -> list[Variant]:
 def _most_splits(gpu: Gpu, p: AttentionProblem, variant: Variant, waves: int = 1) -> int:
     """That the merge takes, and that the GPU runs in so many rounds of blocks."""
     resident = waves * gpu.units * variant.blocks_per_unit // (p.batch * p.tiles(variant))
-    listed = mergers(gpu.manifest, p.dtype)
+    listed = named(mergers(gpu.manifest, p.dtype)) or mergers(gpu.manifest, p.dtype)
     few, many = (merger.params["splits"] for merger in (listed[0], listed[-1]))
     return max(1, min(resident, many if 2 * resident > 3 * few else few))  # a few more are not worth a larger merge
 
@@ -111,7 +111,9 @@ def default_partition(gpu: Gpu, p: AttentionProblem) -> Partition:
         splits -= 1
     # The merge is cheapest when it starts early, on a GPU that is all but idle. Wide heads then split at once.
     idle = gpu.manifest.pdl and forced.pdl and 4 * blocks <= gpu.units
-    return Partition(variant, splits, _UNSPLIT_WIDE_SLOTS if idle and variant.params["width"] > 64 else _UNSPLIT_SLOTS)
+    width = variant.params["width"]
+    unsplit = _UNSPLIT_WIDE_SLOTS if idle and width > 64 else _UNSPLIT_SLOTS
+    return Partition(variant, splits, unsplit // (4 if width > 256 else 1))
 
 
 def ways(gpu: Gpu, p: AttentionProblem) -> list[Partition]:

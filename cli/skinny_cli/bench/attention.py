@@ -1,9 +1,12 @@
 """`decode_attention` over a long cache, against the floor and against torch's attention."""
 
+import contextlib
 import functools
+import warnings
 from collections.abc import Iterator
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .common import Bench, Results, Row, require_close, require_right, target
@@ -36,14 +39,22 @@ def _measure(bench: Bench, batch: int, kv_heads: int, group: int, width: int) ->
         return scaled_dot_product_attention(queries, *filled[turn % copies])
 
     query, keys, values = (tensor[0].float() for tensor in (queries, *filled[0]))
-    require_close("torch's attention", stock(0)[0], (query @ keys.mT * width**-0.5).softmax(-1) @ values, 0.02)
-    ours, theirs = (bench.timing.graph_time(call, calls) for call in (case.run, stock))
-    yield {"batch": batch, "MB": moved / 1e6, "floor": moved / bench.ceiling, "ours": ours, "torch": theirs}
+    exact, times = (query @ keys.mT * width**-0.5).softmax(-1) @ values, []
+    for backend in (SDPBackend.FLASH_ATTENTION, SDPBackend.CUDNN_ATTENTION, SDPBackend.EFFICIENT_ATTENTION):
+        with sdpa_kernel(backend), warnings.catch_warnings(action="ignore"):
+            result = None
+            with contextlib.suppress(RuntimeError):  # it has no kernel for these heads
+                result = stock(0)
+            if result is not None:
+                require_close("torch's attention", result[0], exact, 0.02)
+                times.append(bench.timing.graph_time(stock, calls))
+    ours = bench.timing.graph_time(case.run, calls)
+    yield {"batch": batch, "MB": moved / 1e6, "floor": moved / bench.ceiling, "ours": ours, "torch": min(times)}
 
 
 def attention_suite(bench: Bench) -> Results:
     """One bf16 token for each sequence, after 32,768 others, in a graph. The floor is the time to read their keys and
-    values. Ours also rotates the token, appends it and merges its splits; torch's SDPA only attends.
+    values. Ours also rotates the token, appends it and merges its splits; torch's SDPA, on its fastest backend, only attends.
     """
     cases = {
         f"{name}, batch {batch}": functools.partial(_measure, bench, batch, *heads)

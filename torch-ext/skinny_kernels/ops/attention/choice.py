@@ -13,7 +13,9 @@ from ...runtime.workspace import workspace_cap
 _UNSPLIT_SLOTS = 384  # up to here, more steps usually cost less than the launch that merges the splits
 _UNSPLIT_WIDE_SLOTS = 128
 _UNSPLIT_CANDIDATES = (32, 64, 128, 384, 768)
+_UNSPLIT_CROWDED_SLOTS = 1024
 _LEAST_FILL = 0.7  # of the compute units
+_EVEN_FILL = 0.85  # of the places for small blocks, in the mean over a grid's rounds
 
 
 @functools.cache
@@ -106,7 +108,10 @@ def default_partition(gpu: Gpu, p: AttentionProblem) -> Partition:
     # ones could neither split nor spread over most of it.
     large = 2 * blocks <= gpu.units or _LEAST_FILL * gpu.units <= blocks <= gpu.units
     variant = min(variants, key=lambda v: -v.threads if large else v.threads)
-    splits, cap = _most_splits(gpu, p, variant), workspace_cap()
+    splits, cap, places = _most_splits(gpu, p, variant), workspace_cap(), gpu.units * variant.blocks_per_unit
+    even = next((n for n in range(splits, 9) if n * blocks >= _EVEN_FILL * places * ceil_div(n * blocks, places)), 0)
+    if not large and even > splits and p.workspace_bytes(even) <= cap:
+        return Partition(variant, even, _UNSPLIT_CROWDED_SLOTS)  # several full rounds, in place of a thin one
     while p.workspace_bytes(splits) > cap:
         splits -= 1
     # The merge is cheapest when it starts early, on a GPU that is all but idle. Wide heads then split at once.

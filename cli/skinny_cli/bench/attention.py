@@ -54,7 +54,8 @@ def _measure(bench: Bench, batch: int, kv_heads: int, group: int, width: int) ->
 
 def attention_suite(bench: Bench) -> Results:
     """One bf16 token for each sequence, after 32,768 others, in a graph. The floor is the time to read their keys and
-    values. Ours also rotates the token, appends it and merges its splits; torch's SDPA, on its fastest backend, only attends.
+    values. Ours also rotates the token, appends it and merges its splits. torch's SDPA only attends, on whichever of
+    its backends is fastest.
     """
     cases = {
         f"{name}, batch {batch}": functools.partial(_measure, bench, batch, *heads)

@@ -13,7 +13,8 @@ COMPILER := $(abspath $(VENV))/compiler
 # So does the oldest supported set of transformers, kernels and huggingface_hub, from the newest.
 OLDEST := $(abspath $(VENV))/oldest
 # With more threads than cores, torch's spin while they wait, and a tiny model's test takes ten times as long.
-PYTEST := OMP_NUM_THREADS=1 $(BIN)/python -m pytest -n 2 --dist worksteal
+# The Hub's timeout is long enough for a slow mirror; an inherited one of over 24 days would overflow in httpcore2.
+PYTEST := OMP_NUM_THREADS=1 HF_HUB_ETAG_TIMEOUT=3600 $(BIN)/python -m pytest -n 2 --dist worksteal
 CLI := PYTHONPATH=torch-ext:cli $(BIN)/python -m skinny_cli
 REQUIRE_RIGHT_TORCH := $(if $(KFD),@PYTHONPATH=cli $(BIN)/python -m skinny_cli.rocm $(KFD))
 

@@ -126,7 +126,7 @@ def test_the_first_image_keeps_the_replay_under_a_callback(references):
     assert sum(references) == 3
 
 
-@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5"])
+@pytest.mark.parametrize("name", ["qwen3_vl", "qwen3_5", "gemma4"])
 def test_tune_finds_the_step_from_a_folder(gpu, tmp_path, name, may_fall_back):
     wrapper(name).config.save_pretrained(tmp_path)
     layer, _ = subjects.steps_from_config(tmp_path, ["bf16"], [1], gpu)

@@ -117,11 +117,13 @@ def exact_delta_step(*args: Any, wide: torch.dtype) -> tuple[Tensor, Tensor, Ten
     inputs = [each if each.dim() == 3 else each[:, None] for each in c[:4]]
     results, states = [inputs[1][:, :0]], [c.conv_state, c.state]
     for token in range(inputs[0].shape[1]):
-        result, *updated = _exact_token(DeltaCall(*(each[:, token] for each in inputs), *states, *c[6:]))
+        arguments: list[Any] = [*(each[:, token] for each in inputs), *states, *c[6:]]
+        new = list(_exact_token(DeltaCall(*arguments)))
         if c.length is not None:
-            pairs = zip((result, *updated), (0, *states), strict=True)
-            result, *updated = (torch.where(token < c.length, new, old) for new, old in pairs)
-        results, states = [*results, result[:, None]], updated
+            olds = torch.zeros_like(new[0]), *states
+            new = [torch.where(token < c.length, *pair) for pair in zip(new, olds, strict=True)]
+        results.append(new[0][:, None])
+        states = new[1:]
     return torch.cat(results, 1).view(c.z.shape), states[0], states[1]
 
 

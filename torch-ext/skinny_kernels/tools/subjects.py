@@ -68,7 +68,7 @@ def steps_of(model: Any, batches: Sequence[int]) -> list[list[Any]]:
 def steps_from_config(
     model_id: str, formats: Sequence[str], batches: Sequence[int], device: torch.device
 ) -> Iterator[list[Any]]:
-    """`steps_of` a model of one or two random layers, if it would be fused, in each format of `accelerate`."""
+    """`steps_of` a random model that is cut after one layer of each kind, if it would be fused, in each format."""
     whole = _on_meta(model_id)
     try:
         family_of(whole, type(whole))
@@ -76,11 +76,12 @@ def steps_from_config(
         return
     config = copy.deepcopy(whole.config)
     text = config.get_text_config()
-    text.num_hidden_layers = 1
-    if getattr(text, "layer_types", None):
-        is_hybrid = "linear_attention" in text.layer_types
-        text.layer_types = ["linear_attention", "full_attention"] if is_hybrid else text.layer_types[:1]
-        text.num_hidden_layers = len(text.layer_types)
+    kinds = getattr(text, "layer_types", None)
+    text.num_hidden_layers = 1 + max(map(kinds.index, kinds)) if kinds else 1
+    if kinds:
+        text.layer_types = kinds[: text.num_hidden_layers]
+    if getattr(text, "num_kv_shared_layers", 0):
+        text.num_kv_shared_layers = 0
     for dtype, _, weights in (name.partition("-") for name in formats):
         if dtype in HALVES and not weights.endswith("blocks"):
             with torch.random.fork_rng([device.index] if device.type == "cuda" else []), device:

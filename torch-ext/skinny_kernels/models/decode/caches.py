@@ -29,7 +29,7 @@ def is_dynamic(decoder: Decoder, cache: Any) -> bool:
     return (
         type(cache) is DynamicCache
         and not cache.offloading
-        and not 0 < len(cache.layers) <= max(block.layer for block in (*decoder.attentions, *decoder.deltas))
+        and not 0 < len(cache.layers) <= decoder.last_layer
         and all(is_from_library(cls.update) for cls in (DynamicCache, *classes))
         and "update" not in vars(cache)
         # With a window of 1, transformers' slice keeps everything.

@@ -111,6 +111,11 @@ class Decoder(NamedTuple):
     def deltas(self) -> list[DeltaBlock]:
         return [block for block in self.blocks if type(block) is DeltaBlock]
 
+    @property
+    def last_layer(self) -> int:
+        """Of those that it has in the cache."""
+        return max([block.layer for block in self.attentions] + [block.layer for block in self.deltas])
+
     def angles(self, positions: Tensor) -> list[tuple[Tensor, Tensor]]:
         return self.rope.angles(self.embedding.weight, positions)
 

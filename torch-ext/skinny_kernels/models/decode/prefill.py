@@ -168,7 +168,8 @@ def _attend(angles: _Angles, masks: _Masks, extend: _Extend) -> Attend:
     def by_sequence(heads: Tensor) -> Tensor:
         return heads.unflatten(0, (-1, masks.length))
 
-    def states(block: AttentionBlock, k: Tensor, v: Tensor, rotate: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+    def states(block: AttentionBlock, heads: Heads, rotate: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
+        k, v = by_sequence(heads.k), by_sequence(heads.v)
         wide_k = k
         if block.head_norms:
             weight, eps, offset, _ = block.head_norms[1]
@@ -180,7 +181,7 @@ def _attend(angles: _Angles, masks: _Masks, extend: _Extend) -> Attend:
 
     def attend(block: AttentionBlock, heads: Heads) -> Tensor:
         rotate: Any = Tensor.copy_ if block.rope is None else rotations[block.rope]
-        keys, values = lent[block.layer] if block.borrows else states(block, *map(by_sequence, heads[1:3]), rotate)
+        keys, values = lent[block.layer] if block.borrows else states(block, heads, rotate)
         q = by_sequence(block.head_norms[0](heads.q) if block.head_norms else heads.q)
         q, seen = rotate(q, q).transpose(1, 2), (block.window, keys.shape[2])
         result = sdpa.causal(q, keys, values, block.scale) if masks.is_causal(*seen) else None

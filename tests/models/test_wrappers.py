@@ -130,7 +130,7 @@ def test_the_first_image_keeps_the_replay_under_a_callback(references):
 def test_tune_finds_the_step_from_a_folder(gpu, tmp_path, name, may_fall_back):
     wrapper(name).config.save_pretrained(tmp_path)
     layer, _ = subjects.steps_from_config(tmp_path, ["bf16"], [1], gpu)
-    assert any("attention" in str(problem) for problem in layer) and any("residual" in str(each) for each in layer)
+    assert any("attention" in str(problem) for problem in layer) and any("norm" in str(each) for each in layer)
 
 
 @pytest.mark.parametrize("part", ["model", "model.language_model"])

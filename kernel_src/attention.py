@@ -13,6 +13,7 @@ from triton.experimental.gluon import language as gl
 from . import abi
 from .activation import LOG2_E, sigmoid
 from .layouts import axis, halve, operand
+from .rope import load_angles, load_head, norm_factor, partner_of, rotate, signed_angles
 
 LOWEST = gl.constexpr(-1e30)  # in place of minus infinity, which would give NaN where nothing is visible yet
 
@@ -54,43 +55,6 @@ def _load_step(
     words, row = cache.to(gl.pointer_type(gl.uint32)), slot * (stride >> 1)
     inside = (slot < count) & (word < head_dim >> 1)
     return ARCH.load_cache(words, row, word, inside)
-
-
-@gluon.jit
-def _load_head(
-    x: gl.tensor, norm_weight: gl.tensor, column: gl.tensor, partner: gl.tensor, inside: gl.tensor
-) -> gl.tuple:
-    """Each element, the one that RoPE pairs it with, and the norm's weights for both, which are 1 without a norm."""
-    norm_weights = norm_weight.to(x.dtype.scalar) + gl.zeros_like(inside).to(gl.int32)
-    normed = inside & (norm_weight.to(gl.int64) != 0)
-    return (
-        gl.load(x + column, inside, 0.0),
-        gl.load(x + partner, inside, 0.0),
-        gl.load(norm_weights + column, normed, 1.0),
-        gl.load(norm_weights + partner, normed, 1.0),
-    )
-
-
-@gluon.jit
-def _norm_factor(x: gl.tensor, head_dim: gl.tensor, eps: gl.tensor) -> gl.tensor:
-    return gl.rsqrt(gl.sum(x * x, 1) / head_dim + eps)
-
-
-@gluon.jit
-def _rotate(
-    head: gl.tuple,
-    norm_weight: gl.tensor,
-    cos: gl.tensor,
-    sin: gl.tensor,
-    head_dim: gl.tensor,
-    eps: gl.tensor,
-    offset: gl.tensor,
-) -> gl.tensor:
-    own, other, normed = head[0].to(gl.float32), head[1].to(gl.float32), norm_weight.to(gl.int64) != 0
-    factor = gl.where(normed, _norm_factor(own, head_dim, eps), 1.0)[:, None]
-    offset = gl.where(normed, offset, 0.0)
-    own, other = own * (head[2].to(gl.float32) + offset), other * (head[3].to(gl.float32) + offset)
-    return ((own * cos + other * sin) * factor).to(head[0].dtype)
 
 
 @gluon.jit
@@ -182,9 +146,7 @@ def decode_attention(
     in_group = gl.program_id(1) % tiles * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, ROWS))
     head = cache_head * group + in_group
     column = gl.arange(0, WIDTH, gl.SliceLayout(0, ROWS))[None, :]
-    rotary_dim = 2 * rotary_pairs
-    partner = column + gl.where(column < rotary_pairs, rotary_pairs, gl.where(column < rotary_dim, -rotary_pairs, 0))
-    partner = gl.multiple_of(gl.max_contiguous(partner, [1, 8]), [1, 8])  # for 16-byte loads
+    partner = partner_of(column, rotary_pairs)
     inside = (in_group < group)[:, None] & (column < head_dim)
     POINTER: gl.constexpr = gl.pointer_type(DTYPE)
     key_cache = key_cache.to(POINTER) + sequence * batch_stride + cache_head * head_stride
@@ -203,12 +165,12 @@ def decode_attention(
     position = position.to(gl.pointer_type(gl.int64))
     newest = gl.load(position + sequence * position_stride, position.to(gl.int64) != 0, capacity - 1)
     q = q.to(POINTER) + sequence * q_stride + head[:, None] * q_head_stride
-    raw_q = _load_head(q, q_norm, column, partner, inside)
+    raw_q = load_head(q, q_norm, column, partner, inside)
     own_column = cache_head * head_dim + gl.zeros_like(head)[:, None]
-    raw_k = _load_head(k.to(POINTER) + sequence * k_stride + own_column, k_norm, column, partner, inside)
+    raw_k = load_head(k.to(POINTER) + sequence * k_stride + own_column, k_norm, column, partner, inside)
     new_value = gl.load(v.to(POINTER) + sequence * v_stride + own_column + column, inside, 0.0)
-    cos = gl.load(cos.to(POINTER) + sequence * cos_stride + column, column < rotary_dim, 1.0)
-    sin = gl.load(sin.to(POINTER) + sequence * sin_stride + column, column < rotary_dim, 0.0)
+    cos, sin = cos.to(POINTER) + sequence * cos_stride, sin.to(POINTER) + sequence * sin_stride
+    angles = load_angles(cos, sin, column, rotary_pairs)
 
     fits = (newest >= 0) & (newest < capacity)
     newest = gl.where(fits, newest, 0).to(gl.int32)
@@ -228,14 +190,14 @@ def decode_attention(
     if AHEAD:
         values = _load_step(value_cache + at, slot_stride, end - begin, head_dim, SLOTS, WIDTH, PARTS, VALUES, ARCH)
 
-    cos, sin = cos.to(gl.float32), sin.to(gl.float32) * gl.where(column < rotary_pairs, -1.0, 1.0)
-    query = _rotate(raw_q, q_norm, cos, sin, head_dim, eps, offset)
-    new_key = _rotate(raw_k, k_norm, cos, sin, head_dim, eps, offset)
+    cos, sin = signed_angles(angles, column, rotary_pairs)
+    query = rotate(raw_q, q_norm, cos, sin, head_dim, eps, offset)
+    new_key = rotate(raw_k, k_norm, cos, sin, head_dim, eps, offset)
     new_score = _capped(gl.sum(query.to(gl.float32) * new_key.to(gl.float32), 1) * scale, soft_cap, CAPS, ARCH)
     new_score = gl.where(split == 0, new_score, LOWEST)
     if v_norm != 0:
         wide = new_value.to(gl.float32)
-        new_value = (wide * _norm_factor(wide, head_dim, eps)[:, None]).to(DTYPE)
+        new_value = (wide * norm_factor(wide, head_dim, eps)[:, None]).to(DTYPE)
     appended = newest.to(gl.int64) * slot_stride + column + gl.zeros_like(head)[:, None]
     appends = inside & (in_group == 0)[:, None] & (split == 0) & fits
     gl.store(key_cache + appended, new_key, appends)

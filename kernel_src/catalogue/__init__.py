@@ -14,6 +14,7 @@ from ..formats.integer import dequantize_packed
 from ..gemm.fused import gemm_fused, gemm_packed
 from ..gemm.skinny import gemm_skinny, sum_splits
 from ..gemm.staged import PRODUCER_WARPS
+from ..rope import rotate_heads
 from ..rowwise import rowwise
 from ..sampling.kernels import pick_token, score_tokens
 from ..targets import Target
@@ -29,7 +30,7 @@ HALVES = ("bf16", "fp16")
 def catalogue(target: Target) -> list[Recipe]:
     """In the manifest's order, in which the runtime breaks ties."""
     tiles, lanes = TILE_SETS[target.tiles], target.warp_size
-    recipes = [*_gemms(tiles), *_row_kernels(tiles, lanes), *_fused_gemms(tiles), *_attention(tiles)]
+    recipes = [*_gemms(tiles), *_row_kernels(tiles, lanes), *_fused_gemms(tiles), *_attention(tiles, lanes)]
     recipes += [*_packed_gemms(tiles), *_bitserial(tiles, lanes), Recipe(sum_splits, 128 // lanes, {"BLOCK_N": 128})]
     recipes += [Recipe(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
     recipes += _sampling(lanes)
@@ -75,12 +76,14 @@ def _packed_gemms(tiles: TileSet) -> Iterator[Recipe]:
                 yield Recipe(gemm_packed, t.warps, form | sizes, register_cap(t.warps, t.fit))
 
 
-def _attention(tiles: TileSet) -> Iterator[Recipe]:
+def _attention(tiles: TileSet, lanes: int) -> Iterator[Recipe]:
     for dtype in HALVES:
         for tile in tiles.attention:
             params = {"DTYPE": dtype, "HEADS": tile.heads, "WIDTH": tile.width, "SLOTS": tile.slots}
             params |= ({"CAPS": True} if tile.caps else {}) | ({"PARTS": tile.parts} if tile.parts > 1 else {})
             yield Recipe(decode_attention, tile.warps, params, register_cap(tile.warps, tile.fit))
+        for width in (128, 512):
+            yield Recipe(rotate_heads, 256 // lanes, {"DTYPE": dtype, "HEADS": 16, "WIDTH": width})
         for splits, width in ((32, 128), (128, 32)):
             yield Recipe(merge_attention, 4, {"DTYPE": dtype, "SPLITS": splits, "WIDTH": width})
 

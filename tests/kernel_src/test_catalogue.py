@@ -7,6 +7,7 @@ import pytest
 
 from kernel_src.targets import TARGETS
 from skinny_kernels.ops.attention import choice as attention
+from skinny_kernels.ops.attention.rope import rotation_variant
 from skinny_kernels.ops.bitserial.choice import choose_tiling
 from skinny_kernels.ops.linear import choice as gemm
 from skinny_kernels.ops.linear.problem import ROW_COUNTS
@@ -44,6 +45,7 @@ def others(gpu):
     for dtype, width in itertools.product(HALVES, (64, 128, 256, 512)):
         for way in attention.ways(gpu, attention.AttentionProblem(dtype, 1, 2, 4, width)):
             yield from (way.variant, way.merger(gpu.manifest))
+    yield from (rotation_variant(gpu, dtype, width) for dtype in HALVES.values() for width in (64, 256))
     for sizes in itertools.product((1, 4, 16, 64), (256, 4096, 28672), (64, 512, 2048), (1, 2, 4, 8), (1, 2, 4, 8)):
         yield choose_tiling(gpu, *sizes).variant
     for samples in (False, True):

@@ -45,6 +45,18 @@ def test_prompts_equal_stock(references, prompts, name, padded):
     assert prompts == ([] if name == "gemma2" else [25, 5, 25])  # whose eager attention runs its own code
 
 
+@pytest.mark.parametrize("name", MODELS)
+def test_the_output_has_the_models_own_class(references, name):
+    assert len({type(call(model, PROMPTS)) for model in pair(name)}) == 1
+
+
+def test_a_bad_token_leaves_an_empty_cache_empty(references):
+    stock, ours = pair("qwen3_5")
+    with pytest.raises(IndexError):
+        call(ours, PROMPTS + 128, cache := DynamicCache(config=ours.config))
+    torch.testing.assert_close(call(ours, PROMPTS[:1], cache).logits, call(stock, PROMPTS[:1]).logits, **CLOSE)
+
+
 @pytest.mark.parametrize("name", ["llama", "qwen3_5"])
 def test_a_single_token_that_is_padding(references, name):
     def run(model):

@@ -57,6 +57,15 @@ def test_options_equal_stock(references, options):
     assert sum(references) == len(expected.logits) - 1 and torch.equal(torch.random.get_rng_state(), state)
 
 
+@pytest.mark.parametrize(("name", "window"), [("gemma4", 4), ("mistral", 1)])
+def test_static_caches_with_shared_layers_or_a_window_of_one(references, name, window):
+    models = pair(name)
+    for model in models:
+        model.config.sliding_window = window
+    assert torch.equal(*(generate(model, 1, cache_implementation="static") for model in models))
+    assert bool(references) == (window > 1)
+
+
 def test_callbacks_see_what_they_see_in_stock(references):
     listeners = Listener(), Listener()
     results = [generate(model, **listener.options) for model, listener in zip(pair(), listeners, strict=True)]

@@ -10,6 +10,7 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 import skinny_kernels as sk
+from skinny_kernels.ops.attention.rope import rotate_heads
 from skinny_kernels.runtime import plans
 from skinny_kernels.tools.samples import Attention
 
@@ -106,6 +107,22 @@ def test_spare_room_keeps_the_sign_of_zero(gpu):
     assert not tight.any() and tight.signbit().all()
 
 
+@given(
+    st.sampled_from(["bf16", "fp16"]),
+    st.sampled_from([(16, 16), (96, 0), (256, 64), (512, 512)]),
+    layouts,
+    st.booleans(),
+)
+def test_a_prompt_gets_the_keys_of_a_step(gpu, guarded, dtype, widths, layout, has_norm):
+    case = Attention.make(gpu, dtype, (3, 1, 7, 1, *widths), True)
+    _, k, _, keys, _, cos, sin = case.tensors
+    options = {name: case.options[name] for name in ("eps", "offset")}
+    weight = case.options["k_norm"] if has_norm else None
+    sk.decode_attention(*case.tensors, k_norm=weight, **options)
+    result = rotate_heads(laid_out(k[None], layout), cos[None], sin[None], weight, *options.values())
+    torch.testing.assert_close(result[0], keys[:, :, 0], rtol=torch.finfo(k.dtype).eps, atol=1e-5)
+
+
 def test_a_gate_that_alternates_with_q_is_not_copied(gpu, guarded):
     case = make(gpu)
     case.tensors[0], case.options["gate"] = torch.stack((case.tensors[0], case.options["gate"]), 2).unbind(2)
@@ -165,11 +182,14 @@ def test_a_position_outside_the_cache(device, slots, outside):
     assert all(torch.equal(cache[1], old[1]) for cache, old in zip(case.tensors[3:5], before, strict=True))
 
 
-def test_k_may_be_in_its_slot_already(gpu):
-    apart, inside = (Attention.make(gpu, "bf16", (1, 17, 1, 9, 64, 64), False).tensors for _ in range(2))
-    inside[1] = inside[3][:, :, -1].copy_(inside[1])
+@pytest.mark.parametrize("cache", ["key_cache", "value_cache"])
+@pytest.mark.parametrize(("name", "group"), [("q", 1), ("k", 17), ("v", 17), ("gate", 1)])
+def test_an_input_may_be_in_the_new_slot(gpu, name, group, cache):
+    cases = (Attention.make(gpu, "bf16", (1, group, 1, 500, 64, 64), True) for _ in range(2))
+    apart, inside = (dict(zip(NAMES, case.tensors, strict=True)) | case.options for case in cases)
+    inside[name] = inside[cache][:, :, -1].copy_(inside[name])
     with pose_as("gfx942", order=0) if gpu.type == "cpu" else contextlib.nullcontext():  # one block after another
-        assert torch.equal(sk.decode_attention(*inside), sk.decode_attention(*apart))
+        assert torch.equal(sk.decode_attention(**inside), sk.decode_attention(**apart))
 
 
 def test_the_workspace_is_held_to_the_cap(gpu, guarded, monkeypatch):
@@ -229,6 +249,10 @@ def test_gradients(gpu, may_fall_back):
         ("k_norm", lambda t: t[:8]),
         ("sinks", lambda t: t[:2]),
         ("gate", lambda t: t.float()),
+        ("v_norm", lambda t: torch.ones(64)),
+        ("offset", lambda t: None),
+        ("scale", lambda t: 1e40),
+        ("eps", lambda t: None),
     ],
 )
 def test_errors_name_the_argument(gpu, name, spoil):

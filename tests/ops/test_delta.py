@@ -94,6 +94,15 @@ def test_gradients(gpu, may_fall_back):
     assert all(tensor.grad.any() for tensor in trained)
 
 
+def test_tokens_that_do_not_count_leave_the_gradients_finite(gpu, may_fall_back):
+    tensors = make(gpu, "bf16", SMALL, tokens=3)
+    tensors[0][:, 2] = torch.nan
+    sk.gated_delta_step(
+        *tensors[:6], tensors[6].requires_grad_(), *tensors[7:], length=torch.tensor([2], device=gpu)
+    ).sum().backward()
+    assert tensors[6].grad.isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("name", "spoil"),
     [

@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import skinny_kernels as sk
 from skinny_kernels._ops import ops
+from skinny_kernels.ops.attention.rope import rotate_heads
 from skinny_kernels.ops.rows.activation import gelu_mul
 from skinny_kernels.ops.rows.norm import add_normed
 from skinny_kernels.ops.sampling.op import pick_tokens
@@ -84,6 +85,7 @@ def every_op(x, residual, gain, weight, q_weight, scale):
     sk.quantize_fp8(x)
     heads = [t[..., :64].clone() for t in (x, x[:, :1], x[:, 1:2], x[:, None], residual[:, None], x[:, 0], x[:, 1])]
     sk.decode_attention(*heads)
+    rotate_heads(x.unflatten(-1, (4, 64)), heads[0], heads[0].clone(), gain[:64].clone(), 1e-5, 0.0)
     sk.gated_delta_step(*delta_cases.make(x.device, "bf16", (2, 1, 2, 16, 16)))
     gelu_mul(x)
     add_normed(x, residual, gain, 1e-5, 1.0, False, gain[:1].clone())

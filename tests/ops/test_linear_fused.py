@@ -130,7 +130,13 @@ def test_multiplier(device, guarded, rows, dtype, format, biased, split_k):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"multiplier": 2.0}, "multiplier is for"), ({"swiglu": True, "geglu": True}, "both given")],
+    [
+        ({"multiplier": 2.0}, "multiplier is for"),
+        ({"swiglu": True, "geglu": True}, "both given"),
+        ({"multiplier": torch.ones(2)}, "multiplier is for"),
+        ({"norm_offset": 1.0}, "norm_offset is added"),
+        ({"multiplier": 1e40, "residual": torch.ones(1, 2)}, "multiplier is 1e"),
+    ],
 )
 def test_options_that_do_not_go_together(options, message):
     with pytest.raises(ValueError, match=message):

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn.functional import silu, softplus
 
 from ..runtime import devices, layout
-from ..runtime.checks import check_matches, check_rows, check_shape, check_tensor, check_writable
+from ..runtime.checks import check_eps, check_matches, check_rows, check_shape, check_tensor, check_writable
 from ..runtime.launch import MOST_BLOCKS, launcher
 from ..runtime.manifest import Variant
 from ..runtime.paths import Route, recorders, take
@@ -107,22 +107,23 @@ def _check(*args: Any) -> None:
             raise TypeError(f"length is {c.length.dtype}, but it must be torch.int64; convert it with .long()")
     for index in _WRITTEN:
         check_writable(c._fields[index], args[index])
-    if not c.eps >= 0:
-        raise ValueError(f"eps is {c.eps}, but it must not be negative")
+    check_eps(c.eps)
 
 
 def exact_delta_step(*args: Any, wide: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
     """The result and the two states, in `wide` and not in place."""
     c = DeltaCall(*(each.to(wide, copy=True) for each in args[:-2]), *args[-2:])
     inputs = [each if each.dim() == 3 else each[:, None] for each in c[:4]]
+    if c.length is not None:  # or a NaN in a token that does not count would reach the gradients
+        counts = torch.arange(inputs[0].shape[1], device=c.length.device)[:, None] < c.length
+        inputs = [torch.where(counts, each, 0) for each in inputs]
     results, states = [inputs[1][:, :0]], [c.conv_state, c.state]
     for token in range(inputs[0].shape[1]):
         arguments: list[Any] = [*(each[:, token] for each in inputs), *states, *c[6:]]
         new = list(_exact_token(DeltaCall(*arguments)))
         if c.length is not None:
-            olds = torch.zeros_like(new[0]), *states
-            new = [torch.where(token < c.length, *pair) for pair in zip(new, olds, strict=True)]
-        results.append(new[0][:, None])
+            new[1:] = [torch.where(token < c.length, *pair) for pair in zip(new[1:], states, strict=True)]
+        results.append(new[0][:, None] if c.length is None else torch.where(token < c.length, new[0], 0)[:, None])
         states = new[1:]
     return torch.cat(results, 1).view(c.z.shape), states[0], states[1]
 

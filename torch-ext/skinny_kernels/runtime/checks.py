@@ -50,6 +50,14 @@ def check_matches(name: str, tensor: Tensor, x: Tensor, shape: Sequence[int]) ->
 def check_number(name: str, number: float) -> None:
     if not isinstance(number, (int, float, torch.SymFloat)):
         raise TypeError(f"{name} must be a Python float, not {type(number).__name__}")
+    if not isinstance(number, torch.SymFloat) and abs(number) > torch.finfo(torch.float32).max:
+        raise ValueError(f"{name} is {number}, but it must be within the range of fp32")
+
+
+def check_eps(eps: float) -> None:
+    check_number("eps", eps)
+    if not eps >= 0:
+        raise ValueError(f"eps is {eps}, but it must not be negative; models use 1e-5 or 1e-6")
 
 
 def check_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:

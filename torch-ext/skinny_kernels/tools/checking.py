@@ -15,6 +15,7 @@ from ..formats.fp8 import FP8, real_values
 from ..formats.integer import INTEGERS
 from ..formats.packing import GROUP_SIZES
 from ..ops.attention.op import decode_attention
+from ..ops.attention.rope import exact_rotation, rotate_heads
 from ..ops.linear import linear
 from ..ops.linear.problem import Problem, queue_bytes, row_step
 from ..ops.rows.activation import gelu_mul, silu_mul, silu_mul_fp8
@@ -189,6 +190,16 @@ def _attention_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterat
             yield case.error(decode_attention)
 
 
+def _rotation_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
+    """Whole heads with angles for each sequence, and then narrower ones with a norm."""
+    generator, dtype, width = torch.Generator(device).manual_seed(0), variant.params["dtype"], variant.params["width"]
+    for head_dim, angles, has_norm in ((width, (2, 3, width), False), (width - 16, (1, 3, 32), True)):
+        shapes = (2, 3, 5, head_dim), angles, angles, (head_dim,)
+        x, cos, sin, weight = (samples.random(generator, dtype, *shape) for shape in shapes)
+        rest = cos, sin, weight if has_norm else None, 0.1, 0.25
+        yield samples.error(rotate_heads(x, *rest), exact_rotation(x.double(), *rest), 2.0**-18)
+
+
 def _sum_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     yield _gemm_error(Problem("fp16", "fp16", "outer", 3, 131, 11 * 64, False), device, 11)
 
@@ -262,6 +273,7 @@ _CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
     "gemm_fused": _fused_cases,
     "decode_attention": _attention_cases,
     "merge_attention": _attention_cases,
+    "rotate_heads": _rotation_cases,
     "gated_delta_step": delta_cases.cases,
     "sum_splits": _sum_cases,
     "dequantize": _dequantize_cases,

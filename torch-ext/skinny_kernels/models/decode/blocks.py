@@ -3,7 +3,7 @@
 Each block adds to the hidden states, in place if it can, and returns them.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from torch import Tensor
@@ -96,7 +96,7 @@ class Memory(NamedTuple):
     """What blocks have besides the hidden states."""
 
     attend: Attend
-    states: Mapping[int, Sequence[Tensor]] = {}  # by layer: a delta-net's `conv_state` and `state`
+    states: Callable[["DeltaBlock"], Sequence[Tensor]]  # its `conv_state` and `state`
     real: Tensor | None = None  # for those: which rows are not padding, (rows, 1)
     length: Tensor | None = None  # and how many tokens of a sequence count at all
     inputs: Any = None  # of each layer: (rows, layers, width)
@@ -158,7 +158,7 @@ class DeltaBlock(NamedTuple):
     state_shape: tuple[int, int, int]  # of one sequence
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
-        x, states = hidden if memory.real is None else hidden * memory.real, memory.states[self.layer]
+        x, states = hidden if memory.real is None else hidden * memory.real, memory.states(self)
         x = x.view(len(states[0]), -1, x.shape[1])
         a_b, qkv_z = self.a_b(x), self.qkv_z(x)
         arguments: list[Any] = [*qkv_z, *a_b, *states, *self.weights, self.eps]

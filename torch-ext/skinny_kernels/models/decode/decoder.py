@@ -43,7 +43,7 @@ class Rope(NamedTuple):
         """Each set's cos and sin, (B, T, width)."""
         positions = self.seen(positions)
         pairs = [self.module(like, positions, name) for name in self.layer_types] or [self.module(like, positions)]
-        return [(cos.to(like.dtype), sin.to(like.dtype)) for cos, sin in pairs]
+        return [(cos.to(like.dtype).contiguous(), sin.to(like.dtype).contiguous()) for cos, sin in pairs]
 
 
 class Embedding(NamedTuple):

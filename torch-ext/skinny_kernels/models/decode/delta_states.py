@@ -1,12 +1,12 @@
 """The layers of transformers' `DynamicCache` that hold a delta-net's states, under the fused step."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..stock_code import is_from_library
+from .blocks import DeltaBlock
 from .decoder import Decoder
 from .kept import Kept
 
@@ -42,14 +42,13 @@ def is_empty(decoder: Decoder, cache: Any) -> bool:
     )
 
 
-def initialise(decoder: Decoder, cache: Any, batch: int) -> None:
-    """Give empty layers the states of no tokens."""
-    for block in decoder.deltas:
-        if _states(layer := cache.layers[block.layer])[0] is None:
-            inputs, state = block.state_shapes(batch)
-            like = decoder.embedding.weight.new_empty(())
-            layer.lazy_initialization(like.expand(inputs), like.new_empty(state, dtype=torch.float32))
-            layer.has_previous_state[0] = True
+def states_of(cache: Any, batch: int, block: DeltaBlock) -> tuple[Tensor, Tensor]:
+    """An empty layer gets the states of no tokens."""
+    if _states(layer := cache.layers[block.layer])[0] is None:
+        (inputs, state), like = block.state_shapes(batch), block.weights[0].new_empty(())
+        layer.lazy_initialization(like.expand(inputs), like.new_empty(state, dtype=torch.float32))
+        layer.has_previous_state[0] = True
+    return _states(layer)
 
 
 def _has_stock_methods(owner: Any) -> bool:
@@ -61,10 +60,6 @@ def _states(layer: Any) -> tuple[Any, Any]:
     return layer.conv_states[0], layer.recurrent_states[0]
 
 
-def states_of(decoder: Decoder, cache: Any) -> dict[int, Sequence[Tensor]]:
-    return {block.layer: _states(cache.layers[block.layer]) for block in decoder.deltas}
-
-
 def _counting(decoder: Decoder, cache: Any) -> list[dict[str, Any]]:
     return [own for block in decoder.deltas if _COUNT in (own := vars(cache.layers[block.layer]))]
 
@@ -74,13 +69,15 @@ def count(decoder: Decoder, cache: Any, tokens: int) -> None:
         own[_COUNT].add_(tokens)
 
 
-def move_into(kept: Kept, decoder: Decoder, cache: Any) -> tuple[list[tuple[Any, Any, Tensor]], Tensor | None]:
+def move_into(
+    kept: Kept, decoder: Decoder, cache: Any, batch: int
+) -> tuple[list[tuple[Any, Any, Tensor]], Tensor | None]:
     """Put the states in kept buffers. Returns them as a stretch lists them, and the layers' counts in one tensor."""
     moved: list[tuple[Any, Any, Tensor]] = []
     for block in decoder.deltas:
-        layer = cache.layers[block.layer]
+        layer, states = cache.layers[block.layer], states_of(cache, batch, block)
         for kind, holder in enumerate((layer.conv_states, layer.recurrent_states)):
-            moved.append((holder, 0, kept.tensor(("delta", block.layer, kind), holder[0].shape, holder[0].dtype)))
+            moved.append((holder, 0, kept.tensor(("delta", block.layer, kind), states[kind].shape, states[kind].dtype)))
     counts = None
     if counting := _counting(decoder, cache):
         counts = kept.tensor("delta counts", (len(counting),), torch.int64)

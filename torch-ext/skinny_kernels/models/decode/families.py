@@ -75,6 +75,7 @@ class Family(NamedTuple):
     logit_divisor: str | None = None  # of the config, as are the next two
     logit_cap: str | None = None
     refills_at: str | None = None  # the length at which `generate` recomputes the cache
+    output: str = "CausalLMOutputWithPast"  # the class that its head returns
     wrapper: Wrapper | None = None  # `family_of` fills it in
 
     def original(self, part: str) -> Original:
@@ -123,14 +124,24 @@ FAMILIES = (
     ),
     Family("SmolLM3", _layer_type_window, rope_switch="use_rope"),
     _GRANITE,
-    _GRANITE._replace(name="GraniteMoeHybrid", mlp="shared_mlp", unfused_parts=("has_experts", "mamba")),
+    _GRANITE._replace(
+        name="GraniteMoeHybrid",
+        mlp="shared_mlp",
+        output="MoeCausalLMOutputWithPast",
+        unfused_parts=("has_experts", "mamba"),
+    ),
     Family("Olmo2", norms=_AFTER, row_norms=_QK),
     Family("Olmo3", _layer_type_window, norms=_AFTER, row_norms=_QK, rope_by_layer_type=True),
     Family("Gemma"),
     _GEMMA._replace(name="Gemma2", score_cap="attn_logit_softcapping"),
     _GEMMA3,
-    _GEMMA4._replace(name="Gemma4", input_switch="hidden_size_per_layer_input", unfused_parts=("enable_moe_block",)),
-    _GEMMA4._replace(name="Gemma4Unified", folder="gemma4_unified"),
+    _GEMMA4._replace(
+        name="Gemma4",
+        output="Gemma4CausalLMOutputWithPast",
+        input_switch="hidden_size_per_layer_input",
+        unfused_parts=("enable_moe_block",),
+    ),
+    _GEMMA4._replace(name="Gemma4Unified", output="Gemma4UnifiedCausalLMOutputWithPast", folder="gemma4_unified"),
 )
 WRAPPERS = (
     Wrapper("Qwen2_5_VL", "qwen2_5_vl"),

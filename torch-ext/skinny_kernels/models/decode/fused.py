@@ -43,9 +43,9 @@ class FusedWay:
 
     safe_length = math.inf
 
-    def __init__(self, decoder: Decoder, forward: Callable[..., Any], cache_name: str) -> None:
+    def __init__(self, decoder: Decoder, forward: Callable[..., Any], cache_name: str, output: Any) -> None:
         self.decoder, self.device = decoder, decoder.device
-        self._forward, self._cache_name = forward, cache_name
+        self._forward, self._cache_name, self._output = forward, cache_name, output
 
     @cached_property
     def _fingerprint(self) -> object:
@@ -53,8 +53,6 @@ class FusedWay:
 
     def call(self, arguments: dict[str, Any], kept: Kept | None = None, more: int = 0) -> Any:
         """The model's output. In `generate`, which has `kept`, up to `more` steps follow."""
-        from transformers.modeling_outputs import CausalLMOutputWithPast
-
         if (inputs := self._inputs(arguments)) is None:
             return self._own_call(arguments, kept)
         decoder, cache, mask = self.decoder, caches.cache_of(arguments)[1], arguments.get("attention_mask")
@@ -67,14 +65,14 @@ class FusedWay:
         if stepping:
             grow = partial(caches.grow_by_one, cache, None if mask is None else mask.bool())
             attend = attend_in_step([(cos[:, 0], sin[:, 0]) for cos, sin in angles], grow)
-            logits = decoder.logits(decoder.run(inputs, Memory(attend, delta_states.states_of(decoder, cache))))
+            logits = decoder.logits(decoder.run(inputs, Memory(attend, partial(delta_states.states_of, cache, batch))))
             delta_states.count(decoder, cache, 1)
         elif kept is not None and keep == 1 and prefill.fits_graph(decoder, cache, batch, length):
             kept.serve(self._fingerprint)
             logits = prefill.replay(kept, decoder, inputs, angles, cache, mask, more)
         else:
             logits = decoder.logits(prefill.run(decoder, inputs, angles, cache, mask)[:, -keep:])
-        return CausalLMOutputWithPast(logits=logits, **{self._cache_name: cache})
+        return self._output(logits=logits, **{self._cache_name: cache})
 
     def stretch(self, arguments: dict[str, Any], kept: Kept, most: int) -> Stretch | None:
         """Up to `most` steps, of which the first has these arguments; None if it cannot be replayed."""
@@ -90,8 +88,8 @@ class FusedWay:
         kept.serve(self._fingerprint)
         room = Room(kept, layers, length, span, reach)
         places = {block.layer: each for block, *each in zip(decoder.attentions, layers, room.places, strict=True)}
-        moved, counts = delta_states.move_into(kept, decoder, cache)
-        states = delta_states.states_of(decoder, cache)
+        moved, counts = delta_states.move_into(kept, decoder, cache, len(inputs))
+        states = partial(delta_states.states_of, cache, len(inputs))
         pairs = decoder.angles(positions + torch.arange(steps, device=self.device))
         parts = [part.transpose(0, 1) for pair in pairs for part in pair]
         widths = [part.shape[2] for part in parts]

@@ -2,11 +2,13 @@
 
 import itertools
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from ...ops.attention.rope import rotate_heads
 from .. import hf
 from . import caches, delta_states, sdpa
 from .blocks import Attend, AttentionBlock, Heads, Memory
@@ -43,9 +45,8 @@ def run(decoder: Decoder, inputs: Tensor, angles: _Angles, cache: Any, mask: Ten
     (batch, length), mask = inputs.shape[:2], _padding(mask, decoder)
     masks = _Masks(decoder, caches.length_of(decoder, cache), length, mask)
     attend = _attend(angles, masks, lambda block, k, v: cache.update(k, v, block.layer))
-    delta_states.initialise(decoder, cache, batch)
     real = masks.real_rows() if decoder.deltas and length > 1 else None  # transformers takes a lone token as it is
-    hidden = decoder.run(inputs, Memory(attend, delta_states.states_of(decoder, cache), real))
+    hidden = decoder.run(inputs, Memory(attend, partial(delta_states.states_of, cache, batch), real))
     delta_states.count(decoder, cache, length)
     return hidden
 
@@ -73,8 +74,8 @@ def replay(
     span, reach = plan_span(kept, layers, length, more, trim=True)
     room = Room(kept, layers, 0, range(max(padded, span.stop)), reach)  # so that the steps move nothing
     places = {block.layer: place for block, place in zip(decoder.attentions, room.places, strict=True)}
-    delta_states.initialise(decoder, cache, batch)
-    counts, states = delta_states.move_into(kept, decoder, cache)[1], delta_states.states_of(decoder, cache)
+    counts = delta_states.move_into(kept, decoder, cache, batch)[1]
+    states = partial(delta_states.states_of, cache, batch)
     mask = None if mask is None else room.mask(mask, torch.bool)
 
     def kept_copy(name: str, given: Tensor) -> Tensor:
@@ -86,7 +87,7 @@ def replay(
     inputs = kept_copy("prompt", inputs)
     angles = [(kept_copy(f"cos {i}", cos), kept_copy(f"sin {i}", sin)) for i, (cos, sin) in enumerate(angles)]
     count = kept.tensor("prompt length", (1,), torch.int64).fill_(length)
-    hides = bool(states) and mask is not None and length > 1
+    hides = bool(decoder.deltas) and mask is not None and length > 1
     logits = kept.tensor("first logits", (batch, 1, decoder.head.weight.shape[0]), decoder.dtype)
 
     def extend(block: AttentionBlock, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -96,7 +97,7 @@ def replay(
 
     def prefill() -> None:
         masks = _Masks(decoder, 0, padded, mask)
-        for state in itertools.chain(*states.values()):  # since a capture may run this twice
+        for state in itertools.chain(*map(states, decoder.deltas)):  # since a capture may run this twice
             state.zero_()
         hidden = decoder.run(
             inputs, Memory(_attend(angles, masks, extend), states, masks.real_rows() if hides else None, count)
@@ -145,45 +146,29 @@ class _Masks:
         return self._biases[window, count]
 
 
-def _rotation(cos: Tensor, sin: Tensor) -> Callable[[Tensor, Tensor], Tensor]:
-    rotary_dim, half = cos.shape[-1], cos.shape[-1] // 2
-    cos, sin = cos[:, :, None].float(), torch.cat((-sin[..., :half], sin[..., half:]), -1)[:, :, None].float()
-
-    def rotate(x: Tensor, source: Tensor) -> Tensor:
-        """Overwrites x. It is rounded once, as in a step, so that a token has the same key either way."""
-        if rotary_dim == x.shape[-1]:
-            return torch.addcmul(source * cos, source.roll(half, -1), sin, out=x)
-        first = source[..., :rotary_dim]
-        x[..., rotary_dim:] = source[..., rotary_dim:]
-        torch.addcmul(first * cos, first.roll(half, -1), sin, out=x[..., :rotary_dim])
-        return x
-
-    return rotate
-
-
 def _attend(angles: _Angles, masks: _Masks, extend: _Extend) -> Attend:
-    rotations = [_rotation(cos, sin) for cos, sin in angles]
     lent: dict[int, tuple[Tensor, Tensor]] = {}
 
     def by_sequence(heads: Tensor) -> Tensor:
         return heads.unflatten(0, (-1, masks.length))
 
-    def states(block: AttentionBlock, heads: Heads, rotate: Callable[..., Tensor]) -> tuple[Tensor, Tensor]:
-        k, v = by_sequence(heads.k), by_sequence(heads.v)
-        wide_k = k
-        if block.head_norms:
-            weight, eps, offset, _ = block.head_norms[1]
-            weight = weight.float() + offset if offset else weight.float()
-            wide_k = torch.nn.functional.rms_norm(k.float(), weight.shape, weight, eps)
-            v = torch.nn.functional.rms_norm(v, weight.shape, None, eps) if block.v_norm else v
-        pair = extend(block, rotate(k, wide_k).transpose(1, 2), v.transpose(1, 2))
+    def rotated(block: AttentionBlock, heads: Heads, part: int) -> Tensor:
+        """q or k, as (B, heads, T, head_dim)."""
+        x = by_sequence(heads.k if part else heads.q)
+        if block.rope is not None or block.head_norms:
+            cos, sin = [x.new_empty(1, masks.length, 0)] * 2 if block.rope is None else angles[block.rope]
+            x = rotate_heads(x, cos, sin, *(block.head_norms[part][:3] if block.head_norms else (None, 0.0, 0.0)))
+        return x.transpose(1, 2)
+
+    def states(block: AttentionBlock, heads: Heads) -> tuple[Tensor, Tensor]:
+        v = by_sequence(heads.v)
+        v = torch.nn.functional.rms_norm(v, v.shape[3:], None, block.head_norms[0].eps) if block.v_norm else v
+        pair = extend(block, rotated(block, heads, 1), v.transpose(1, 2))
         return lent.setdefault(block.layer, pair) if block.lends else pair
 
     def attend(block: AttentionBlock, heads: Heads) -> Tensor:
-        rotate: Any = Tensor.copy_ if block.rope is None else rotations[block.rope]
-        keys, values = lent[block.layer] if block.borrows else states(block, heads, rotate)
-        q = by_sequence(block.head_norms[0](heads.q) if block.head_norms else heads.q)
-        q, seen = rotate(q, q).transpose(1, 2), (block.window, keys.shape[2])
+        keys, values = lent[block.layer] if block.borrows else states(block, heads)
+        q, seen = rotated(block, heads, 0), (block.window, keys.shape[2])
         result = sdpa.causal(q, keys, values, block.scale) if masks.is_causal(*seen) else None
         if result is None:
             grouped = q.shape[1] != keys.shape[1]

@@ -18,6 +18,11 @@ def _layers(cache: Any) -> list[Any]:
     return [layer for layer in cache.layers if type(layer).__name__ != "DummyLayer"]
 
 
+def has_window_of_one(cache: Any) -> bool:
+    layers = getattr(cache, "self_attention_cache", cache).layers
+    return any(getattr(layer, "is_sliding", False) and layer.max_cache_len == 1 for layer in layers)
+
+
 def can_fill(cache: Any, length: int) -> bool:
     """Whether it holds only keys and values, and has slots for `length` tokens."""
     from transformers import StaticCache

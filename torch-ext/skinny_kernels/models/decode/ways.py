@@ -40,8 +40,11 @@ def _cache_name(stock: Any) -> str:
 
 
 def fused_way(model: Any, stock: Any) -> FusedWay:
-    decoder, forward = read_decoder(model, family_of(model, stock)), functools.partial(stock.forward, model)
-    way = FusedWay(decoder, forward, _cache_name(stock))
+    from transformers.modeling_outputs import CausalLMOutputWithPast
+
+    decoder, forward = read_decoder(model, family := family_of(model, stock)), functools.partial(stock.forward, model)
+    output = CausalLMOutputWithPast if family.wrapper else stock_code.global_of(stock.forward, family.output)
+    way = FusedWay(decoder, forward, _cache_name(stock), output)
     trials, place = model.__dict__.setdefault(TRIALS, {}), (decoder.device, decoder.dtype)
     if place not in trials:
         trials[place] = proof.refute(way, forward, _cache_name(stock))
@@ -102,6 +105,8 @@ def require_replayable_cache(config: Any, arguments: Mapping[str, Any], callback
     if static_cache.is_static(cache):
         if callbacks and hf.is_callers_cache(cache):
             raise UnfusableError("the caller's rules may read its static cache, which is filled only at the end")
+        if static_cache.has_window_of_one(cache):
+            raise UnfusableError("it has a window of one token, which transformers' dynamic cache does not heed")
         seen = hf.is_callers_cache(cache) or config.return_dict_in_generate
         if seen and not static_cache.can_fill(cache, config.max_length - 1):
             raise UnfusableError("the caller sees its static cache, which holds more than keys and values")

@@ -7,7 +7,15 @@ import torch
 from torch import Tensor
 
 from ...runtime import devices, layout
-from ...runtime.checks import check_matches, check_rows, check_shape, check_tensor, check_writable
+from ...runtime.checks import (
+    check_eps,
+    check_matches,
+    check_number,
+    check_rows,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from ...runtime.launch import MOST_BLOCKS, Launch, ceil_div, launcher
 from ...runtime.manifest import Variant
 from ...runtime.paths import Route, recorders, take
@@ -16,6 +24,7 @@ from ...runtime.register import falling_back, on_copies, register
 from ...runtime.torch_private import increment_version
 from ..rows.norm import check_norm_weight
 from .choice import AttentionProblem, attention_variants, choose_attention
+from .rope import exact_rotation, normed
 
 
 def decode_attention(
@@ -135,24 +144,18 @@ def _check(*args: Any) -> None:
         check_shape("mask", c.mask, (batch, slots))
     if c.window is not None and (not isinstance(c.window, (int, torch.SymInt)) or c.window < 1):
         raise ValueError(f"window is {c.window!r}, but it must be a positive integer or None")
-    if not c.eps >= 0:
-        raise ValueError(f"eps is {c.eps}, but it must not be negative")
+    check_eps(c.eps)
+    for name, number in (("offset", c.offset), ("scale", c.scale), ("soft_cap", c.soft_cap)):
+        if number is not None or name == "offset":
+            check_number(name, number)  # type: ignore[arg-type]
+    if not isinstance(c.v_norm, int):
+        raise TypeError(f"v_norm must be True or False, not {type(c.v_norm).__name__}; that norm has no weight")
     if c.soft_cap is not None and not _LEAST_CAP <= c.soft_cap <= _MOST_CAP:
         raise ValueError(f"soft_cap is {c.soft_cap}, but it must be None, or from {_LEAST_CAP} to {_MOST_CAP}")
 
 
-def _normed(h: Tensor, eps: float) -> Tensor:
-    return h * torch.rsqrt(h.square().mean(-1, keepdim=True) + eps)
-
-
 def _rotated(x: Tensor, weight: Tensor | None, c: AttentionCall, wide: torch.dtype) -> Tensor:
-    h = x.to(wide)
-    if weight is not None:
-        h = _normed(h, c.eps) * (weight.to(wide) + c.offset)
-    half = c.cos.shape[1] // 2
-    low, high, rest = h.split((half, half, h.shape[-1] - 2 * half), -1)
-    rotated = torch.cat((low, high), -1) * c.cos[:, None] + torch.cat((-high, low), -1) * c.sin[:, None]
-    return torch.cat((rotated, rest), -1)
+    return exact_rotation(x.to(wide), c.cos, c.sin, weight, c.eps, c.offset)
 
 
 def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
@@ -165,7 +168,7 @@ def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tens
     new = (slot == newest)[:, None, :, None]
     seen = new | (seen if c.mask is None else seen & c.mask)[:, None, :, None]
     keys = torch.where(new, _rotated(c.k, c.k_norm, c, wide)[:, :, None], c.key_cache.to(wide))
-    values = torch.where(new, (_normed(c.v.to(wide), c.eps) if c.v_norm else c.v)[:, :, None], c.value_cache.to(wide))
+    values = torch.where(new, (normed(c.v.to(wide), c.eps) if c.v_norm else c.v)[:, :, None], c.value_cache.to(wide))
     q = _rotated(c.q, c.q_norm, c, wide).to(c.q.dtype).to(wide).unflatten(1, (groups, c.q.shape[1] // groups))
     scores = q @ torch.where(seen, keys, 0).to(c.q.dtype).to(wide).mT
     scores = scores * (max(width, 1) ** -0.5 if c.scale is None else c.scale)
@@ -270,14 +273,19 @@ def _plan(*args: Any) -> Run:
     new_output = layout.allocator(c.q.shape, dtype, device)
     merge = splits > 1 and planned(_merge, gpu, partition.merger(gpu.manifest), batch * heads, splits, head_dim)
     new_workspace = layout.allocator((problem.workspace_bytes(splits) // 4,), torch.float32, device)
-    overlap, on_copy_of_k = layout.overlap(c.k, c.key_cache), on_copies(_plan, [1])
+    # The append might overwrite these before they are read.
+    inputs = [i for i in (0, 1, 2, c._fields.index("gate")) if args[i] is not None]
+    overlaps = [(i, cache, layout.overlap(args[i], args[cache])) for i in inputs for cache in (3, 4)]
+    on_copies_of_inputs = on_copies(_plan, inputs)
 
     def run(*args: Any) -> Tensor:
-        if args[1].data_ptr() - args[3].data_ptr() in overlap:  # the append might overwrite k before it is read
-            return on_copy_of_k(*args)
+        pointers = [0 if t is None else t.data_ptr() for t in args[:_TENSORS]]
+        for i, cache, overlap in overlaps:
+            if pointers[i] - pointers[cache] in overlap:
+                return on_copies_of_inputs(*args)
         if recorders:
             take(route, device)
-        out, pointers = new_output(), [0 if t is None else t.data_ptr() for t in args[:_TENSORS]]
+        out = new_output()
         if merge:
             partials = new_workspace()
             launch(*pointers, partials.data_ptr())

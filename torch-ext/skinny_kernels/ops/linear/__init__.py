@@ -60,8 +60,10 @@ def linear(
     Returns:
         (..., N).
     """
-    if multiplier != 1 and residual is None:
+    if residual is None and (type(multiplier) is Tensor or multiplier != 1):
         raise ValueError("multiplier is for the result's way to residual, which is not given; multiply the result")
+    if norm_weight is None and (type(norm_offset) is Tensor or norm_offset):
+        raise ValueError("norm_offset is added to norm_weight, which is not given; leave it out")
     if geglu and swiglu:
         raise ValueError("swiglu and geglu were both given; pass one of them")
     gate = "silu" if swiglu else "gelu" if geglu else None

@@ -5,7 +5,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...runtime.checks import check_matches, check_number, check_rows, check_shape, check_tensor, check_writable
+from ...runtime.checks import (
+    check_eps,
+    check_matches,
+    check_number,
+    check_rows,
+    check_shape,
+    check_tensor,
+    check_writable,
+)
 from . import rowwise
 
 
@@ -72,10 +80,8 @@ def check_norm(
     if residual is not None:
         check_matches("residual", residual, x, x.shape)
         check_writable("residual", residual)
-    check_number("eps", eps)
+    check_eps(eps)
     check_number("offset", offset)
-    if not eps >= 0:
-        raise ValueError(f"eps is {eps}, but it must not be negative; models use 1e-5 or 1e-6")
 
 
 def _formula(

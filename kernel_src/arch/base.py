@@ -146,8 +146,8 @@ class Arch(ABC):
         """(word & MASK) | into, in one instruction even where `into` is a constant."""
 
     @abstractmethod
-    def fma_bf16_pairs(self, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
-        """a * b + c, for tensors of words that each hold two bf16 values."""
+    def weigh_bf16_pairs(self, x: gl.tensor, weight: gl.tensor, offset: gl.tuple) -> gl.tensor:
+        """x * (weight + offset), rounded once, for words of two bf16 values. The offset is (0,), (1,) or ()."""
 
     @JitMethod
     def add_rounded(self, a: gl.tensor, b: gl.tensor, CASTS_TO_FP8: gl.constexpr) -> gl.tensor:

@@ -35,10 +35,12 @@ def _bytes(words: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _rounded_fma(a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
-    """a * b + c for fp32 words, with bf16's nearest value in the high half."""
-    a, b, c = a.to(gl.float32, bitcast=True), b.to(gl.float32, bitcast=True), c.to(gl.float32, bitcast=True)
-    return (a * b + c).to(gl.uint32, bitcast=True) + 0x8000
+def _weighed(x: gl.tensor, weight: gl.tensor, offset: gl.tuple) -> gl.tensor:
+    """x * (weight + offset) for fp32 words, with bf16's nearest value in the high half."""
+    factor = weight.to(gl.float32, bitcast=True)
+    if len(offset) > 0:
+        factor += offset[0].to(gl.float32)
+    return (x.to(gl.float32, bitcast=True) * factor).to(gl.uint32, bitcast=True) + 0x8000
 
 
 class Cdna(Arch):
@@ -151,9 +153,9 @@ class Cdna(Arch):
         return (word & MASK) | gl.inline_asm_elementwise("", "=v,0", [into], gl.uint32, True, 1)
 
     @JitMethod
-    def fma_bf16_pairs(self, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
+    def weigh_bf16_pairs(self, x: gl.tensor, weight: gl.tensor, offset: gl.tuple) -> gl.tensor:
         HIGH: gl.constexpr = 0xFFFF0000
-        return (_rounded_fma(a << 16, b << 16, c << 16) >> 16) | (_rounded_fma(a & HIGH, b & HIGH, c & HIGH) & HIGH)
+        return (_weighed(x << 16, weight << 16, offset) >> 16) | (_weighed(x & HIGH, weight & HIGH, offset) & HIGH)
 
     @JitMethod
     def add_rounded(self, a: gl.tensor, b: gl.tensor, CASTS_TO_FP8: gl.constexpr) -> gl.tensor:

@@ -222,8 +222,11 @@ class Nvidia(Arch):
         return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [word, gl.full_like(word, MASK), into], gl.uint32, True, 1)
 
     @JitMethod
-    def fma_bf16_pairs(self, a: gl.tensor, b: gl.tensor, c: gl.tensor) -> gl.tensor:
-        return gl.inline_asm_elementwise("fma.rn.bf16x2 $0, $1, $2, $3;", "=r,r,r,r", [a, b, c], gl.uint32, True, 1)
+    def weigh_bf16_pairs(self, x: gl.tensor, weight: gl.tensor, offset: gl.tuple) -> gl.tensor:
+        # Adding -0.0 is free, and changes no product, not even the sign of a zero.
+        addend = gl.full_like(x, 0x80008000) if len(offset) == 0 else x & (-offset[0]).to(gl.uint32)
+        ASM: gl.constexpr = "fma.rn.bf16x2 $0, $1, $2, $3;"
+        return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [x, weight, addend], gl.uint32, True, 1)
 
     @JitMethod
     def clamp_for_fp8(self, y: gl.tensor) -> gl.tensor:

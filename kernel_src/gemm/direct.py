@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 from ..arch.hopper import finish_before_wait
 from ..formats.dense import load_step, multiply_words, source_of
 from .epilogue import apply_terms, load_terms
-from .norm import add_squares, row_factors, weighted
+from .norm import add_squares, row_factors
 from .sparse import sparse_multiply_add, sparse_result, sparse_zeros
 
 
@@ -49,7 +49,7 @@ def _step(
     ARCH: gl.constexpr = CODEC.arch
     if len(norm_weight) > 0:
         squares = (add_squares(x, squares[0], ARCH),)
-        x = weighted(x, norm_weight[0], norm_weight[1], ARCH)
+        x = ARCH.weigh_bf16_pairs(x, norm_weight[0], norm_weight[1])
     if LOOP == "sparse":
         acc = sparse_multiply_add(w, x, accs[0])
     elif LOOP == "early":

@@ -20,13 +20,6 @@ class FoldedNorm(NamedTuple):
 
 
 @gluon.jit
-def weighted(x: gl.tensor, weight: gl.tensor, offset: gl.tuple, ARCH: gl.constexpr) -> gl.tensor:
-    """x * (weight + offset), rounded once. Without an offset, -0.0 is added, which is free and changes nothing."""
-    addend = gl.full_like(x, 0x80008000) if len(offset) == 0 else x & (-offset[0]).to(gl.uint32)
-    return ARCH.fma_bf16_pairs(x, weight, addend)
-
-
-@gluon.jit
 def add_squares(x: gl.tensor, squares: gl.tensor, ARCH: gl.constexpr) -> gl.tensor:
     """squares + x.T @ x, whose diagonal is wanted. The matrix unit is idle, and both its operands are x's registers."""
     rows = x.permute(0, 2, 1)

@@ -152,12 +152,10 @@ def decode_attention(
     key_cache = key_cache.to(POINTER) + sequence * batch_stride + cache_head * head_stride
     value_cache = value_cache.to(POINTER) + sequence * batch_stride + cache_head * head_stride
     begin = split * STEP
-    if ARCH.pdl:  # `position` cannot be read yet, but unless the window has slid, these are the split's first steps
-        for i in gl.static_range(2):
-            ahead = begin + i * splits * STEP
-            size = 2 * head_dim * gl.minimum(STEP * (i < prefetch), capacity - ahead)
-            ARCH.prefetch_rows(key_cache + ahead.to(gl.int64) * slot_stride, head_stride, 1, size)
-            ARCH.prefetch_rows(value_cache + ahead.to(gl.int64) * slot_stride, head_stride, 1, size)
+    if ARCH.pdl:  # `position` cannot be read yet, but unless the window has slid, this is the split's first step
+        size = 2 * head_dim * gl.minimum(prefetch, capacity - begin)
+        ARCH.prefetch_rows(key_cache + begin.to(gl.int64) * slot_stride, head_stride, 1, size)
+        ARCH.prefetch_rows(value_cache + begin.to(gl.int64) * slot_stride, head_stride, 1, size)
         ARCH.prefetch_rows(q_norm, head_stride, 1, 2 * head_dim * (q_norm.to(gl.int64) != 0))
         ARCH.prefetch_rows(k_norm, head_stride, 1, 2 * head_dim * (k_norm.to(gl.int64) != 0))
     ARCH.wait_for_earlier_kernels()

@@ -66,6 +66,14 @@ def test_static_caches_with_shared_layers_or_a_window_of_one(references, name, w
     assert bool(references) == (window > 1)
 
 
+def test_a_layers_scalar_may_have_another_dtype(references):
+    models = pair("gemma4")
+    for model in models:
+        model.model.layers[1].layer_scalar = model.model.layers[1].layer_scalar.half()
+    assert read(models[1]).blocks[5].out.sum_factor.dtype == torch.float16
+    assert_same(*(generate(model, **ALL) for model in models))
+
+
 def test_callbacks_see_what_they_see_in_stock(references):
     listeners = Listener(), Listener()
     results = [generate(model, **listener.options) for model, listener in zip(pair(), listeners, strict=True)]

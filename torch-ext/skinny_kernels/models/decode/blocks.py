@@ -28,7 +28,9 @@ class Norm(NamedTuple):
         return rms_norm(x, self.weight, self.eps, offset=self.offset, static_weight=self.static_weight)
 
     def added(self, x: Tensor, addend: Tensor, factor: Tensor | None = None) -> Tensor:
-        return add_normed(x, addend, *self, factor)
+        if factor is None or factor.dtype is x.dtype:
+            return add_normed(x, addend, *self, factor)
+        return add_normed(x, addend, *self, None).mul_(factor)
 
 
 class Projection(NamedTuple):

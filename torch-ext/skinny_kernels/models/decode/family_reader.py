@@ -82,6 +82,8 @@ class _FamilyReader:
         base, config, read, family = self.base, self.config, self.read, self.family
         layers = list(base.layers)[: config.num_hidden_layers]
         rope = Rope(base.rotary_emb, self.layer_types, family.rope_axes)
+        if rope.module is None:
+            raise UnfusableError("it has no RoPE")
         attention = first_attention(base)
         require_kernels(read.device, read.dtype, attention.head_dim, 0)
         self._require_settings(type(attention))

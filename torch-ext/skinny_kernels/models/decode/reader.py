@@ -114,8 +114,8 @@ class ModuleReader:
 
     def factor(self, module: nn.Module, name: str) -> Tensor:
         factor = getattr(module, name)
-        if type(factor) is not Tensor or (factor.shape, factor.dtype, factor.device) != ((1,), self.dtype, self.device):
-            raise UnfusableError(f"its {name} is not one number of its weights' dtype, on their device")
+        if type(factor) is not Tensor or (factor.shape, factor.device) != ((1,), self.device):
+            raise UnfusableError(f"its {name} is not one number on its weights' device")
         return factor
 
     def norm(self, module: Any) -> Norm:

@@ -102,7 +102,6 @@ class AttentionCall(NamedTuple):
 
 _TENSORS = AttentionCall._fields.index("window")
 _POINTERS = (*AttentionCall._fields[:_TENSORS], "out")  # the kernel names its tensors as the op does
-_PREFETCHED_STEPS = 1
 _LEAST_CAP, _MOST_CAP = 0.001, 1000  # the kernel's tanh is exact to a share of the cap, and not of the score
 
 
@@ -262,7 +261,7 @@ def _plan(*args: Any) -> Run:
         capacity=capacity,
         window=window,
         unsplit_slots=partition.unsplit_slots,
-        prefetch=_PREFETCHED_STEPS * (slot_stride == head_dim),
+        prefetch=partition.step * (slot_stride == head_dim),
         v_norm=bool(c.v_norm),
         eps=c.eps,
         offset=c.offset,

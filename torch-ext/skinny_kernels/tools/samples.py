@@ -11,8 +11,9 @@ from torch import Tensor
 from ..formats import INTEGER_FORMATS, QuantizedWeight
 from ..formats.fp8 import real_values
 from ..formats.packing import TILE, round_zero
+from ..ops.attention.call import exact_attention
 from ..ops.attention.choice import AttentionProblem
-from ..ops.attention.op import decode_attention, exact_attention
+from ..ops.attention.op import decode_attention
 from ..ops.linear import linear
 from ..ops.linear.problem import Problem
 from ..runtime.checks import FP8_LIMITS

@@ -17,9 +17,8 @@ from .kept import Kept
 from .room import Room, plan_span, round_up
 
 _MOST_TOKENS = 2048  # of a batch. Beyond it the host keeps up with the GPU, and a graph's temporaries would be large.
-_MOST_DELTA_TURNS = (
-    2048  # tokens times a key head's value heads. The kernel takes them in turn, and transformers in chunks.
-)
+# Tokens times a key head's value heads. Our kernel takes them in turn, and transformers' code in chunks.
+_MOST_DELTA_TURNS = 2048
 
 _Angles = list[tuple[Tensor, Tensor]]
 # Takes a block and its new keys and values, (B, heads, T, head_dim). Returns all that it attends to.
@@ -99,10 +98,8 @@ def replay(
         masks = _Masks(decoder, 0, padded, mask)
         for state in itertools.chain(*map(states, decoder.deltas)):  # since a capture may run this twice
             state.zero_()
-        hidden = decoder.run(
-            inputs, Memory(_attend(angles, masks, extend), states, masks.real_rows() if hides else None, count)
-        )
-        logits.copy_(decoder.logits(hidden.index_select(1, count - 1)))
+        memory = Memory(_attend(angles, masks, extend), states, masks.real_rows() if hides else None, count)
+        logits.copy_(decoder.logits(decoder.run(inputs, memory).index_select(1, count - 1)))
 
     form = "prefill", inputs.shape, inputs.dtype, angles[0][0].shape, mask is not None and mask.shape, hides
     (kept.replayer(form, prefill) if kept.is_small() else prefill)()

@@ -1,30 +1,20 @@
 """Attention for one new token of each sequence."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...runtime import devices, layout
-from ...runtime.checks import (
-    check_eps,
-    check_matches,
-    check_number,
-    check_rows,
-    check_shape,
-    check_tensor,
-    check_writable,
-)
 from ...runtime.launch import MOST_BLOCKS, Launch, ceil_div, launcher
 from ...runtime.manifest import Variant
 from ...runtime.paths import Route, recorders, take
 from ...runtime.plans import Run, planned
 from ...runtime.register import falling_back, on_copies, register
 from ...runtime.torch_private import increment_version
-from ..rows.norm import check_norm_weight
+from .call import AttentionCall, check, reference
 from .choice import AttentionProblem, attention_variants, choose_attention
-from .rope import exact_rotation, normed
 
 
 def decode_attention(
@@ -78,115 +68,8 @@ def decode_attention(
     return attention_op(*tensors, window, eps, scale, offset, soft_cap, v_norm)
 
 
-class AttentionCall(NamedTuple):
-    q: Tensor
-    k: Tensor
-    v: Tensor
-    key_cache: Tensor
-    value_cache: Tensor
-    cos: Tensor
-    sin: Tensor
-    position: Tensor | None = None
-    mask: Tensor | None = None
-    q_norm: Tensor | None = None
-    k_norm: Tensor | None = None
-    gate: Tensor | None = None
-    sinks: Tensor | None = None
-    window: int | None = None
-    eps: float = 1e-6
-    scale: float | None = None
-    offset: float = 0.0
-    soft_cap: float | None = None
-    v_norm: bool = False
-
-
 _TENSORS = AttentionCall._fields.index("window")
 _POINTERS = (*AttentionCall._fields[:_TENSORS], "out")  # the kernel names its tensors as the op does
-_LEAST_CAP, _MOST_CAP = 0.001, 1000  # the kernel's tanh is exact to a share of the cap, and not of the score
-
-
-def _check(*args: Any) -> None:
-    c = AttentionCall(*args)
-    check_rows("q", c.q)
-    for name, tensor, axes in (("q", c.q, "BHD"), ("key_cache", c.key_cache, "BGSD"), ("cos", c.cos, "BR")):
-        check_tensor(name, tensor)
-        if tensor.dim() != len(axes):
-            raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must have shape ({', '.join(axes)})")
-    (batch, heads, width), (_, groups, slots, _), rotary_dim = c.q.shape, c.key_cache.shape, c.cos.shape[1]
-    if groups == 0 or heads % groups or slots == 0:
-        raise ValueError(
-            f"key_cache has {groups} heads of {slots} slots; it needs a slot, and heads that divide {heads}"
-        )
-    if rotary_dim % 2 or rotary_dim > width:
-        raise ValueError(f"cos has {rotary_dim} columns, but it must have an even number, and at most q's {width}")
-    for name, tensor in (("k", c.k), ("v", c.v)):
-        check_matches(name, tensor, c.q, (batch, groups, width))
-    for name, tensor in (("key_cache", c.key_cache), ("value_cache", c.value_cache)):
-        check_matches(name, tensor, c.q, (batch, groups, slots, width))
-        check_writable(name, tensor)
-    for name, tensor in (("cos", c.cos), ("sin", c.sin)):
-        check_matches(name, tensor, c.q, (1 if c.cos.shape[0] == 1 else batch, rotary_dim))
-    for name, weight in (("q_norm", c.q_norm), ("k_norm", c.k_norm)):
-        if weight is not None:
-            check_norm_weight(name, weight, c.q)
-    for name, given, shape in (("gate", c.gate, c.q.shape), ("sinks", c.sinks, (heads,))):
-        if given is not None:
-            check_matches(name, given, c.q, shape)
-    for name, given, dtype in (("position", c.position, torch.int64), ("mask", c.mask, torch.bool)):
-        if given is not None:
-            check_tensor(name, given, c.q.device)
-            if given.dtype != dtype:
-                raise TypeError(f"{name} is {given.dtype}, but it must be {dtype}; convert it with .to({dtype})")
-    if c.position is not None and c.position.shape != (1,):
-        check_shape("position", c.position, (batch,))
-    if c.mask is not None:
-        check_shape("mask", c.mask, (batch, slots))
-    if c.window is not None and (not isinstance(c.window, (int, torch.SymInt)) or c.window < 1):
-        raise ValueError(f"window is {c.window!r}, but it must be a positive integer or None")
-    check_eps(c.eps)
-    for name, number in (("offset", c.offset), ("scale", c.scale), ("soft_cap", c.soft_cap)):
-        if number is not None or name == "offset":
-            check_number(name, number)  # type: ignore[arg-type]
-    if not isinstance(c.v_norm, int):
-        raise TypeError(f"v_norm must be True or False, not {type(c.v_norm).__name__}; that norm has no weight")
-    if c.soft_cap is not None and not _LEAST_CAP <= c.soft_cap <= _MOST_CAP:
-        raise ValueError(f"soft_cap is {c.soft_cap}, but it must be None, or from {_LEAST_CAP} to {_MOST_CAP}")
-
-
-def _rotated(x: Tensor, weight: Tensor | None, c: AttentionCall, wide: torch.dtype) -> Tensor:
-    return exact_rotation(x.to(wide), c.cos, c.sin, weight, c.eps, c.offset)
-
-
-def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and the two caches, in `wide` and not in place. q, k and v are rounded to their dtype for use."""
-    c = AttentionCall(*args, **options)
-    batch, groups, slots, width = c.key_cache.shape
-    slot = torch.arange(slots, device=c.q.device)
-    newest = (slot[-1:] if c.position is None else c.position).expand(batch)[:, None]
-    seen = (slot < newest) & (slot > newest - min(c.window or slots, slots))
-    new = (slot == newest)[:, None, :, None]
-    seen = new | (seen if c.mask is None else seen & c.mask)[:, None, :, None]
-    keys = torch.where(new, _rotated(c.k, c.k_norm, c, wide)[:, :, None], c.key_cache.to(wide))
-    values = torch.where(new, (normed(c.v.to(wide), c.eps) if c.v_norm else c.v)[:, :, None], c.value_cache.to(wide))
-    q = _rotated(c.q, c.q_norm, c, wide).to(c.q.dtype).to(wide).unflatten(1, (groups, c.q.shape[1] // groups))
-    scores = q @ torch.where(seen, keys, 0).to(c.q.dtype).to(wide).mT
-    scores = scores * (max(width, 1) ** -0.5 if c.scale is None else c.scale)
-    if c.soft_cap is not None:
-        scores = c.soft_cap * (scores / c.soft_cap).tanh()
-    scores = scores.masked_fill(~seen.mT, -math.inf)
-    if c.sinks is not None:
-        scores = torch.cat((scores, c.sinks.reshape(*q.shape[1:3], 1).expand(batch, -1, -1, -1)), -1)
-    result = (scores.softmax(-1)[..., :slots] @ torch.where(seen, values, 0).to(c.q.dtype).to(wide)).flatten(1, 2)
-    if c.gate is not None:
-        result = result * c.gate.to(wide).sigmoid()
-    return torch.where(new.any(2), result, math.nan), keys, values
-
-
-def _reference(*args: Any) -> Tensor:
-    result, keys, values = exact_attention(*args, wide=torch.promote_types(args[0].dtype, torch.float32))
-    args[3].copy_(keys)
-    args[4].copy_(values)
-    return result.to(args[0].dtype).contiguous()
 
 
 def has_kernel(gpu: devices.Gpu, dtype: torch.dtype, head_dim: int, rotary_dim: int) -> bool:
@@ -217,18 +100,18 @@ def _plan(*args: Any) -> Run:
     (batch, heads, head_dim), (_, groups, capacity, _) = c.q.shape, c.key_cache.shape
     gpu = devices.gpu_of(device)
     if gpu is None:
-        return falling_back(name, f"no binaries for {device}", _reference)
+        return falling_back(name, f"no binaries for {device}", reference)
     if not has_kernel(gpu, dtype, head_dim, c.cos.shape[1]) or not 0 < c.q.numel() < 2**25 or batch > MOST_BLOCKS:
-        return falling_back(name, f"no kernel for {dtype} of shape {tuple(c.q.shape)}, or its RoPE", _reference)
+        return falling_back(name, f"no kernel for {dtype} of shape {tuple(c.q.shape)}, or its RoPE", reference)
     if any(weight is not None and weight.dtype != dtype for weight in (c.q_norm, c.k_norm)):
-        return falling_back(name, "no kernel for an fp32 q_norm or k_norm", _reference)
+        return falling_back(name, "no kernel for an fp32 q_norm or k_norm", reference)
     batch_stride, head_stride, slot_stride, _ = _strides(c.key_cache)
     if (
         _strides(c.key_cache) != _strides(c.value_cache)
         or not (_aligned(c.key_cache) and _aligned(c.value_cache))
         or max(slot_stride << 9, capacity, heads << 14) >= 2**30  # what 32-bit offsets and the grid reach
     ):
-        return falling_back(name, "the caches differ in their strides, or are not aligned to 16 bytes", _reference)
+        return falling_back(name, "the caches differ in their strides, or are not aligned to 16 bytes", reference)
     q_fits = _aligned(c.q) and _strides(c.q)[1] * heads < 2**30
     q_fits = q_fits and (c.gate is None or (_aligned(c.gate) and _strides(c.gate) == _strides(c.q)))
     usable = [q_fits, *(_aligned(t) and _strides(t)[1] == head_dim * (groups > 1) for t in c[1:3])]
@@ -301,9 +184,9 @@ attention_op = register(
     "decode_attention(Tensor q, Tensor k, Tensor v, Tensor(a!) key_cache, Tensor(b!) value_cache, Tensor cos,"
     " Tensor sin, Tensor? position, Tensor? mask, Tensor? q_norm, Tensor? k_norm, Tensor? gate, Tensor? sinks,"
     " SymInt? window, float eps, float? scale, float offset, float? soft_cap, bool v_norm) -> Tensor",
-    check=_check,
+    check=check,
     plan=_plan,
-    reference=_reference,
+    reference=reference,
     fake=lambda q, *args: q.new_empty(q.shape),
     key_argument=3,
 )

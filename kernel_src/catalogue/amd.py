@@ -33,6 +33,7 @@ _FUSED = FusedTiles(
     [direct(16, 16, warps=8, depth=2), direct(16, 32, warps=8, depth=2)],
     [direct(16, 32, warps=4, depth=2), direct(16, 32, warps=8, depth=2)],
 )
+_FUSED_SHALLOW = _FUSED._replace(plain=[_FUSED.plain[0], direct(16, 32, warps=8)])  # the deeper one spills with a norm
 
 
 def _packed(bits: int, bf16: bool) -> Iterator[PackedTile]:
@@ -46,7 +47,12 @@ def _packed(bits: int, bf16: bool) -> Iterator[PackedTile]:
 
 CDNA = TileSet(
     gemm=_GEMM,
-    fused=dict.fromkeys([("bf16", "bf16"), ("fp16", "fp16"), ("bf16", "fp8"), ("fp16", "fp8")], _FUSED),
+    fused={
+        ("bf16", "bf16"): _FUSED,
+        ("fp16", "fp16"): _FUSED,
+        ("bf16", "fp8"): _FUSED_SHALLOW,
+        ("fp16", "fp8"): _FUSED,
+    },
     packed=_packed,
     # A narrower head would not fill a wave's 16-byte loads.
     attention=[

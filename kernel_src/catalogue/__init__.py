@@ -11,10 +11,12 @@ from ..bitserial.pack import bitserial_pack
 from ..delta import gated_delta_step
 from ..formats.fp8 import dequantize
 from ..formats.integer import dequantize_packed
+from ..gemm.experts import gemm_experts
 from ..gemm.fused import gemm_fused, gemm_packed
 from ..gemm.skinny import gemm_skinny, sum_splits
 from ..gemm.staged import PRODUCER_WARPS
 from ..rope import rotate_heads
+from ..routing import choose_experts, group_pairs, sum_experts
 from ..rowwise import rowwise
 from ..sampling.kernels import pick_token, score_tokens
 from ..targets import Target
@@ -33,7 +35,7 @@ def catalogue(target: Target) -> list[Recipe]:
     recipes = [*_gemms(tiles), *_row_kernels(tiles, lanes), *_fused_gemms(tiles), *_attention(tiles, lanes)]
     recipes += [*_packed_gemms(tiles), *_bitserial(tiles, lanes), Recipe(sum_splits, 128 // lanes, {"BLOCK_N": 128})]
     recipes += [Recipe(dequantize, 4, {"DTYPE": d, "WEIGHT": "fp8", "ROWS": 8, "BLOCK": 1024}) for d in HALVES]
-    recipes += _sampling(lanes)
+    recipes += [*_sampling(lanes), *_experts(tiles, lanes)]
     unfused = {"enable_fp_fusion": False}  # or the lanes that share a sum of squares would each round it otherwise
     recipes += [Recipe(gated_delta_step, 256 // lanes, {"DTYPE": dtype, "STATE": 128}, unfused) for dtype in HALVES]
     return [r for r in recipes if target.fp8 or not (r.params.get("FP8") or r.params.get("WEIGHT") == "fp8")]
@@ -74,6 +76,19 @@ def _packed_gemms(tiles: TileSet) -> Iterator[Recipe]:
                 form = {"DTYPE": dtype, "WEIGHT": f"int{bits}", "GROUP": t.group, "NORM": t.norm}
                 sizes = {"BLOCK_M": t.block_m, "BLOCK_N": t.block_n, "DEPTH": t.depth}
                 yield Recipe(gemm_packed, t.warps, form | sizes, register_cap(t.warps, t.fit))
+
+
+def _experts(tiles: TileSet, lanes: int) -> Iterator[Recipe]:
+    """Only the lowest tiles fold the norm: with more rows, its own launch hardly counts."""
+    yield from (Recipe(choose_experts, 1, {"EXPERTS": count, "ALIGNED": False}) for count in (128, 512))
+    yield Recipe(group_pairs, 256 // lanes, {"PAIRS": 4096, "ALIGNED": False})
+    for dtype in HALVES:
+        yield Recipe(sum_experts, 128 // lanes, {"DTYPE": dtype, "BLOCK": 128, "ALIGNED": False})
+        for gated, listed in zip((False, True), tiles.experts, strict=True):
+            for tile in listed:
+                folds = gated and dtype == "bf16" and tile.block_m == listed[0].block_m
+                for norm in (True, False) if folds else (False,):
+                    yield _gemm(gemm_experts, tile, DTYPE=dtype, WEIGHT=dtype, NORM=norm, GATED=gated)
 
 
 def _attention(tiles: TileSet, lanes: int) -> Iterator[Recipe]:

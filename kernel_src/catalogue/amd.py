@@ -34,6 +34,7 @@ _FUSED = FusedTiles(
     [direct(16, 32, warps=4, depth=2), direct(16, 32, warps=8, depth=2)],
 )
 _FUSED_SHALLOW = _FUSED._replace(plain=[_FUSED.plain[0], direct(16, 32, warps=8)])  # the deeper one spills with a norm
+_EXPERTS = [direct(16, 32, warps=4, depth=2), direct(32, 64, warps=4)]
 
 
 def _packed(bits: int, bf16: bool) -> Iterator[PackedTile]:
@@ -54,6 +55,7 @@ CDNA = TileSet(
         ("fp16", "fp8"): _FUSED,
     },
     packed=_packed,
+    experts=FusedTiles(_EXPERTS, _EXPERTS),
     # A narrower head would not fill a wave's 16-byte loads.
     attention=[
         AttentionTile(16, 128, 16, warps=4),

@@ -94,6 +94,24 @@ _FUSED = {
     ),
     ("fp16", "fp8"): FusedTiles([direct(8, 16, warps=8)], _SWIGLU_FP8),
 }
+_EXPERTS = FusedTiles(
+    [
+        direct(8, 32, warps=4),
+        direct(8, 16, warps=2, slice_bytes=256),
+        direct(8, 32, warps=2, slice_bytes=256),
+        direct(8, 32, warps=4, slice_bytes=256),
+        direct(8, 16, warps=8, slice_bytes=256),
+        direct(16, 32, warps=4),
+        direct(32, 64, warps=4),
+    ],
+    [
+        direct(8, 32, warps=4, slice_bytes=256),
+        direct(8, 32, warps=8),
+        direct(8, 32, warps=4),
+        direct(16, 32, warps=4),
+        direct(32, 64, warps=4),
+    ],
+)
 _ATTENTION = [
     AttentionTile(8, 64, 16, warps=8),
     AttentionTile(8, 64, 16, warps=4, fit=3),
@@ -124,6 +142,7 @@ AMPERE = TileSet(
     gemm=_AMPERE_GEMM,
     fused=_FUSED,
     packed=_packed,
+    experts=_EXPERTS,
     attention=[*_ATTENTION, AttentionTile(8, 256, 16, warps=8, caps=True, parts=2)],
     bitserial=[
         BitserialTile("popcount", 1, 32, 8, 2, 4),

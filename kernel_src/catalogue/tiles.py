@@ -79,6 +79,7 @@ class TileSet(NamedTuple):
     gemm: dict[str, list[GemmTile]]
     fused: dict[tuple[str, str], FusedTiles]  # by x's type and the weight's
     packed: Callable[[int, bool], Iterable[PackedTile]]  # of the weight's bits, and whether x is bf16
+    experts: FusedTiles  # a height needs a tile of each kind
     attention: list[AttentionTile]
     bitserial: list[BitserialTile]
     piece_threads: int  # for an elementwise block of 1,024 elements

@@ -10,9 +10,9 @@ from .base import WeightCodec
 
 @gluon.jit
 def source_of(rows: gl.tuple, ROWS: gl.constexpr, WORDS: gl.constexpr, LAYOUT: gl.constexpr) -> gl.tuple:
-    """An Operand as 32-bit words: its first, the offsets of its rows, and the first step's offsets along K."""
+    """An Operand or PickedRows as 32-bit words: the first, the rows' offsets, and the first step's along K."""
     # Rows past the end repeat the last one, which is cheaper than a mask. Their results are never stored.
-    row = gl.minimum(axis(ROWS, 1 + LAYOUT.operand_index, LAYOUT), rows.rows - 1)
+    row = gl.minimum(axis(ROWS, 1 + LAYOUT.operand_index, LAYOUT), rows.rows - 1) if len(rows) == 4 else rows.picks
     word = axis(gl.num_warps(), 0, LAYOUT) * WORDS + axis(WORDS, 2 - LAYOUT.operand_index, LAYOUT)
     return rows.first.to(gl.pointer_type(gl.uint32)), row * (rows.stride >> 2), word
 

@@ -4,10 +4,16 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..arch.hopper import finish_before_wait
+from ..formats.base import WeightCodec
 from ..formats.dense import load_step, multiply_words, source_of
 from .epilogue import apply_terms, load_terms
 from .norm import add_squares, row_factors
 from .sparse import sparse_multiply_add, sparse_result, sparse_zeros
+
+
+@gluon.constexpr_function
+def x_layout(codec: WeightCodec, warps: int) -> gl.DotOperandLayout:
+    return gl.DotOperandLayout(1, codec.arch.accumulator_layout(codec.x_dtype, codec.widens, warps), codec.x_k_width)
 
 
 @gluon.jit
@@ -104,7 +110,7 @@ def direct_loop(
     STEP: gl.constexpr = WARPS * SLICE
     ROUND: gl.constexpr = DEPTH * STEP
     X_BITS: gl.constexpr = CODEC.x_bits
-    X_LAYOUT: gl.constexpr = gl.DotOperandLayout(1, ACC, CODEC.x_k_width)
+    X_LAYOUT: gl.constexpr = x_layout(CODEC, WARPS)
     EARLY: gl.constexpr = LOOP == "early"
     SPARSE: gl.constexpr = LOOP == "sparse"
     # Where a wait covers every load in flight, a long step would overlap none of them. So a paced loop waits for one

@@ -14,8 +14,18 @@ class Operand(NamedTuple):
     rows: gl.tensor
 
 
+class PickedRows(NamedTuple):
+    """Rows of x that lie anywhere."""
+
+    first: gl.tensor
+    stride: gl.tensor
+    first_row: gl.tensor  # by which the results are numbered
+    rows: gl.tensor
+    picks: gl.tensor  # the index of each, along the last axis of `x_layout`
+
+
 class BlockWork(NamedTuple):
-    x: Operand
+    x: Operand | PickedRows
     weight: Operand
     first_k: gl.tensor
     columns: gl.tensor  # how many along K, from `first_k` on

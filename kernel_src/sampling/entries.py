@@ -8,11 +8,16 @@ _MAGNITUDE = gl.constexpr(0x7FFFFFFF)
 
 
 @gluon.jit
-def entry_of(value: gl.tensor, token: gl.tensor) -> gl.tensor:
+def rank_of(value: gl.tensor) -> gl.tensor:
+    """An int32 in the order of the fp32 values, with NaN above all."""
     bits = value.to(gl.int32, bitcast=True)
     rank = gl.where(bits < 0, -(bits & _MAGNITUDE), bits)  # both zeros get 0
-    rank = gl.where(value != value, _MAGNITUDE, rank)
-    return rank.to(gl.int64) << 32 | (~token).to(gl.uint32, bitcast=True).to(gl.int64)
+    return gl.where(value != value, _MAGNITUDE, rank)
+
+
+@gluon.jit
+def entry_of(value: gl.tensor, token: gl.tensor) -> gl.tensor:
+    return rank_of(value).to(gl.int64) << 32 | (~token).to(gl.uint32, bitcast=True).to(gl.int64)
 
 
 @gluon.jit

@@ -38,10 +38,15 @@ def _add(a: gl.tensor, b: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def running_sum(x: gl.tensor, AXIS: gl.constexpr) -> gl.tensor:
+    return gl.associative_scan(x, AXIS, _add)
+
+
+@gluon.jit
 def _list_chunks(row: ScoredRow, floor: gl.tensor) -> gl.tensor:
     """List the chunks that have a score of at least `floor`, and return how many they are."""
     wanted = (row.peaks >= floor).to(gl.int32)
-    place = gl.associative_scan(wanted, 0, _add) - 1
+    place = running_sum(wanted, 0) - 1
     gl.store(row.listed + place, gl.arange(0, wanted.shape[0], wanted.type.layout), wanted != 0)
     count = gl.sum(wanted, 0)
     gl.barrier()

@@ -24,11 +24,12 @@ VISION = {
 
 def tiny(shape):
     """Of the same family, with the same width of head."""
-    head = shape.config().get_text_config().head_dim if shape.family in ("qwen3_vl", "qwen3_5_text") else 16
-    layers = 4 if shape.family == "qwen3_5_text" else 1  # so that one has attention
+    head = shape.config().get_text_config().head_dim if shape.family.startswith(("qwen3_vl", "qwen3_5")) else 16
+    layers = 4 if "qwen3_5" in shape.family else 1  # so that one has attention
     more = {name: value for name, value in shape.more.items() if name != "num_kv_shared_layers"} | {"head_dim": head}
     more |= {"layer_types": shape.more["layer_types"][-1:]} if "layer_types" in more else {}
-    more |= {"linear_num_value_heads": 16} if shape.family == "qwen3_5_text" else {}
+    more |= {"linear_num_value_heads": 16} if "qwen3_5" in shape.family else {}
+    more |= {"num_experts": 8, "moe_intermediate_size": 8} if "moe" in shape.family.split("_") else {}
     more |= {"vocab_size_per_layer_input": 256} if shape.family == "gemma4_text" else {}
     vision = None if shape.vision is None else VISION[shape.family]
     return dataclasses.replace(shape, sizes=(32, 32, layers, 2, 1, 256), more=more, vision=vision)
@@ -43,8 +44,11 @@ def on_cpu(bench, monkeypatch, may_fall_back):
     monkeypatch.setattr(torch.cuda, "memory_reserved", lambda: 0)
     for name, value in (("PROMPT", 3), ("SHORT", 2), ("FEW_STEPS", 1), ("STEPS", 1), ("_SMALL_BYTES", 0)):
         monkeypatch.setattr(calls, name, value)
-    smaller = [(n, tiny(s), f, {k: SMALLER.get(k, v) for k, v in given.items()}) for n, s, f, given in calls.CASES]
-    monkeypatch.setattr(calls, "CASES", smaller)
+    for name in ("CASES", "EXPERTS_CASES"):
+        cases = getattr(calls, name)
+        monkeypatch.setattr(
+            calls, name, [(n, tiny(s), f, {k: SMALLER.get(k, v) for k, v in g.items()}) for n, s, f, g in cases]
+        )
     return bench
 
 
@@ -58,6 +62,13 @@ def test_every_case_reaches_the_page(on_cpu, tmp_path):
     pages.keep(figures, tmp_path)
     page = pages.filled("<!-- figures: calls -->\n<!-- end of figures -->", pages.read(tmp_path))
     assert "speed over the baseline's | eager | 7.00 ms | 7.00 ms | 1.00 | >= 1.8, **missed** |" in page
+
+
+def test_the_experts_suite(on_cpu):
+    figures = run.run_suites(on_cpu, ["experts"], None)
+    assert not figures["failures"] and len({row["name"] for row in figures["experts"]["rows"]}) == len(
+        calls.EXPERTS_CASES
+    )
 
 
 def test_a_case_that_fails_costs_only_itself(on_cpu, monkeypatch):
@@ -85,6 +96,7 @@ def test_a_leak_shows(on_cpu, monkeypatch):
         (shapes.QWEN3_VL, 4.02),
         (shapes.QWEN3_5, 4.20),
         (shapes.GEMMA3_4B, 3.88),
+        (shapes.QWEN3_MOE, 3.04),
     ],
 )
 def test_the_floor_counts_the_text_models_matrices(shape, billions):

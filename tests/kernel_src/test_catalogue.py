@@ -9,6 +9,8 @@ from kernel_src.targets import TARGETS
 from skinny_kernels.ops.attention import choice as attention
 from skinny_kernels.ops.attention.rope import rotation_variant
 from skinny_kernels.ops.bitserial.choice import choose_tiling
+from skinny_kernels.ops.experts.choice import ExpertsProblem, choose_tiles
+from skinny_kernels.ops.experts.route import chooser_variant
 from skinny_kernels.ops.linear import choice as gemm
 from skinny_kernels.ops.linear.problem import ROW_COUNTS
 from skinny_kernels.ops.rows.choice import choose_rowwise
@@ -56,8 +58,16 @@ def others(gpu):
         yield from (gpu.manifest.only(kernel, dtype=dtype) for dtype in HALVES)
 
 
+def experts(gpu):
+    widths = [(2048, 768), (4096, 14336), (2048, 512), (1024, 256), (2304, 896), (2880, 2880)]
+    for dtype, rows, sizes, norm in itertools.product(HALVES, (1, 128, 512), widths, (False, True)):
+        yield from choose_tiles(gpu, ExpertsProblem(dtype, rows, 8, 128, *sizes, norm))
+    yield from (chooser_variant(gpu, 8), chooser_variant(gpu, 512), gpu.manifest.only("group_pairs"))
+    yield from (gpu.manifest.only("sum_experts", dtype=dtype) for dtype in HALVES)
+
+
 def never_picked(gpu):
-    picked = {*gemms(gpu), *row_kernels(gpu), *others(gpu)}
+    picked = {*gemms(gpu), *row_kernels(gpu), *experts(gpu), *others(gpu)}
     return [variant.name for variant in gpu.manifest.variants if variant not in picked]
 
 

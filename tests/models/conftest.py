@@ -14,6 +14,7 @@ def references(monkeypatch):
     counts, replay = [], loop._replay
     monkeypatch.setattr(family_reader, "require_kernels", lambda *args: None)
     monkeypatch.setattr(family_reader, "require_delta_kernel", lambda *args: None)
+    monkeypatch.setattr(family_reader, "require_experts_kernels", lambda *args: None)
     monkeypatch.setattr(ways, "require_graphs", lambda device: None)
     monkeypatch.setattr(slot_attention, "takes", lambda query: True)
     monkeypatch.setattr(room, "SPAN", 5)

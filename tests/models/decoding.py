@@ -27,6 +27,12 @@ CAPS = {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}
 GEMMA4 = WINDOWS | {"global_head_dim": 32, "vocab_size_per_layer_input": 128, "hidden_size_per_layer_input": 16}
 SHARING = {"num_hidden_layers": 4, "layer_types": WINDOWS["layer_types"] * 2, "num_kv_shared_layers": 2}
 K_AS_V = {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+EXPERTS = {
+    "num_experts": 6,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 24,
+    "shared_expert_intermediate_size": 32,
+}
 MODELS = {
     "llama": ("llama", {}),
     "llama, biases": ("llama", {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True}),
@@ -62,6 +68,10 @@ MODELS = {
     "olmo2": ("olmo2", {"eos_token_id": 2}),
     "olmo3": ("olmo3", WINDOWS | {"rope_parameters": TWO_ROPES, "max_position_embeddings": 12, "eos_token_id": 2}),
     "qwen3_5": ("qwen3_5_text", HYBRID),
+    "mixtral": ("mixtral", {"num_local_experts": 6, "sliding_window": 8}),
+    "qwen2_moe": ("qwen2_moe", EXPERTS),
+    "qwen3_moe": ("qwen3_moe", EXPERTS | {"norm_topk_prob": True, "mlp_only_layers": [0]}),
+    "qwen3_5_moe": ("qwen3_5_moe_text", HYBRID | EXPERTS),
     "gemma": ("gemma", {}),
     "gemma2": ("gemma2", WINDOWS | CAPS | {"query_pre_attn_scalar": 5, "attn_implementation": "eager"}),
     "gemma3": ("gemma3_text", WINDOWS | {"query_pre_attn_scalar": 24, "final_logit_softcapping": 3.0}),

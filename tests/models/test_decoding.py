@@ -45,6 +45,19 @@ def test_the_error_is_no_more_than_stocks(gpu, name, dtype, record_property):
     assert mine <= 1.25 * theirs
 
 
+@pytest.mark.parametrize("name", ["mixtral", "qwen2_moe", "qwen3_moe", "qwen3_5_moe"])
+def test_the_error_with_the_same_experts(gpu, name):
+    """Each row takes them all, so that no rounding changes the choice."""
+    stock, ours = pair(name, gpu, torch.bfloat16)
+    for router in (module for model in (stock, ours) for module in model.modules() if hasattr(module, "top_k")):
+        router.top_k = 6
+    tokens = continued(40 if gpu.type == "cuda" else 3)
+    exact = step_by_step(copy.deepcopy(stock).float(), tokens)
+    with sk.record_paths() as routes:
+        theirs, mine = ((step_by_step(model, tokens) - exact).norm().item() for model in (stock, ours))
+    assert mine <= 1.25 * theirs and any(route.op == "route" for route in routes)
+
+
 @pytest.mark.parametrize("weights", [None, "fp8", "int4"])
 @pytest.mark.parametrize("name", ["qwen3", "phi3", "granite"])
 def test_a_layer_is_five_launches(gpu, name, weights):

@@ -244,7 +244,7 @@ def test_an_eager_step_equals_stock(references, name):
         expected, got = (step_by_step(model, tokens) for model in models)
     torch.testing.assert_close(got, expected, atol=2e-4, rtol=2e-4)
     steps = sum(count for route, count in routes.items() if route.op in ("decode_attention", "gated_delta_step"))
-    assert steps == 10 * models[0].config.num_hidden_layers + (name == "qwen3_5")  # whose prompt is a launch too
+    assert steps == 10 * models[0].config.num_hidden_layers + ("qwen3_5" in name)  # whose prompt is a launch too
 
 
 def test_restore_and_copies(references):

@@ -9,7 +9,7 @@ from transformers import AutoConfig, AutoModelForImageTextToText
 import skinny_kernels as sk
 from skinny_kernels.tools import subjects
 
-from .decoding import ALL, GEMMA4, HYBRID, LONGROPE, SHARING, WINDOWS, assert_same, cache_of
+from .decoding import ALL, EXPERTS, GEMMA4, HYBRID, LONGROPE, SHARING, WINDOWS, assert_same, cache_of
 from .test_swap import with_layer_scalars
 from .tiny_types import build
 from .walk import MOST_ERROR, error
@@ -42,6 +42,8 @@ CONFIGS = {
     "gemma4_unified": PLACEHOLDERS | {"text_config": SEEING, "vision_config": PATCHES},
     "mistral3": {"image_token_index": IMAGE, "text_config": TEXT, "vision_config": VIT | {"head_dim": 16}},
 }
+for dense in ("qwen3_vl", "qwen3_5"):
+    CONFIGS[f"{dense}_moe"] = CONFIGS[dense] | {"text_config": CONFIGS[dense]["text_config"] | EXPERTS}
 wrappers = pytest.mark.parametrize("name", CONFIGS)
 
 

@@ -11,6 +11,8 @@ from .ops.bitserial.dense import bitserial_dense
 from .ops.bitserial.pack import bitpack
 from .ops.compat import residual_rms, skinny_gemm, swiglu
 from .ops.delta import gated_delta_step
+from .ops.experts.op import experts
+from .ops.experts.route import route
 from .ops.linear import linear
 from .ops.quantize_weight import quantize_weight
 from .ops.rows.activation import silu_mul, silu_mul_fp8
@@ -29,6 +31,7 @@ __all__ = [
     "bitserial_dense",
     "check",
     "decode_attention",
+    "experts",
     "fp8_dtype",
     "gated_delta_step",
     "layers",
@@ -41,6 +44,7 @@ __all__ = [
     "restore",
     "rms_norm",
     "rms_norm_fp8",
+    "route",
     "silu_mul",
     "silu_mul_fp8",
     "skinny_gemm",

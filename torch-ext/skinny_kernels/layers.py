@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .formats import QuantizedWeight
+from .ops.experts.op import experts
 from .ops.linear import Weight
 from .ops.linear.registered import linear_plain
 from .ops.rows.activation import silu_mul, silu_mul_apart
@@ -22,6 +23,7 @@ from .runtime.torch_private import is_any_autocast_enabled
 
 RESIDENT = "_skinny_resident_weight"  # where `accelerate` keeps a weight's stamp, on its module
 _SILUS = (("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation"))
+MOST_ROWS_AN_EXPERT = 32  # in the mean. With more, a GEMM is bound by arithmetic, at which torch's is better.
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -228,3 +230,28 @@ class PackedSwiGLUMLP(nn.Module):
             return self.down_proj(silu_mul(gate_up))
         gate, up = gate_up.chunk(2, -1)
         return self.down_proj(up * activation(gate))
+
+
+class Experts(nn.Module):
+    """For Mixtral's experts and their copies, which are gated MLPs in two stacks of weights."""
+
+    has_backward = True
+    can_torch_compile = True
+    gate_up_proj: Tensor
+    down_proj: Tensor
+    act_fn: nn.Module
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        tensors = hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights
+        usual = (
+            _is_ordinary(tensors[1], hidden_states)
+            and _is_ordinary(tensors[2], hidden_states)
+            and _can_skip_silu(self.act_fn, hidden_states)
+            and top_k_index.dtype is torch.int64
+            and top_k_index.numel() <= MOST_ROWS_AN_EXPERT * len(tensors[2])
+            and tensors[1].is_contiguous()
+            and tensors[2].is_contiguous()
+            and (tensors[2].shape[1] | tensors[2].shape[2]) % 8 == 0
+            and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
+        )
+        return experts(*tensors) if usual else type(self).forward(self, hidden_states, top_k_index, top_k_weights)

@@ -77,7 +77,7 @@ def _floor(trial: _Trial, must: float | None = None) -> Iterator[Row]:
     yield trial.row(what, step, floor) | target(what, floor / step, must)
 
 
-def _family(trial: _Trial, must: float, batches: tuple[int, ...] = (1, 8)) -> Iterator[Row]:
+def _family(trial: _Trial, must: float | None, batches: tuple[int, ...] = (1, 8)) -> Iterator[Row]:
     yield from _floor(trial, must)
     for batch in batches:
         yield from _as_served(trial, batch)
@@ -113,6 +113,12 @@ def _as_served(trial: _Trial, batch: int) -> Iterator[Row]:
     """As a serving engine's figures are given."""
     times = per_token({"ours": trial.model}, trial.subject.request(batch, PROMPT, PROMPT), trial.subject.stock, 1)
     yield trial.row(f"a token of {PROMPT} at batch {batch}, with the prefill", times["ours"])
+
+
+def _prefill(trial: _Trial, prompt: int) -> Iterator[Row]:
+    request, stock = trial.subject.request(1, prompt, 1), trial.subject.stock
+    times = race({"ours": (trial.model, request), "stock": (stock, request)}, stock, 3)
+    yield trial.cost("the first token, over stock's", times["ours"], times["stock"], 1)
 
 
 class _Stopwatch:
@@ -199,7 +205,8 @@ def _many(trial: _Trial, calls: int, longest: int) -> Iterator[Row]:
 _TWO_LAYERS = replace(shapes.QWEN3, name="0.6B cut to 2 layers", sizes=(1024, 3072, 2, 16, 8, 151936))
 _STATIC = {"cache_implementation": "static", "disable_compile": True}  # if transformers' loop runs, it need not compile
 # The name, the model, the function and its arguments. Neighbours share their model.
-CASES: list[tuple[str, ModelShape, Callable[..., Iterator[Row]], dict[str, Any]]] = [
+Case = tuple[str, ModelShape, Callable[..., Iterator[Row]], dict[str, Any]]
+CASES: list[Case] = [
     ("sampling", shapes.QWEN3, _sampling, {}),
     ("short answer", shapes.QWEN3, _whole, {"batch": 1, "prompt": 128, "new": 16, "turns": 15, "must": 1.8}),
     ("peak memory", shapes.QWEN3, _peak, {"batch": 1, "prompt": 128}),
@@ -223,6 +230,12 @@ CASES: list[tuple[str, ModelShape, Callable[..., Iterator[Row]], dict[str, Any]]
     ("family", shapes.GLM4, _floor, {"must": 0.45}),
     *(("unseen family", shape, _floor, {}) for shape in shapes.UNSEEN_MODELS),
 ]
+EXPERTS_CASES: list[Case] = [
+    ("steps", shapes.MIXTRAL, _family, {"must": 0.85}),
+    ("steps", shapes.QWEN3_MOE, _family, {"must": None, "batches": (1, 8, 32)}),
+    *((f"prompt of {length}", shapes.QWEN3_MOE, _prefill, {"prompt": length}) for length in (128, 500, 4096)),
+    ("unseen", shapes.QWEN3_5_MOE, _floor, {}),
+]
 
 
 def calls_suite(bench: Bench) -> Results:
@@ -232,15 +245,31 @@ def calls_suite(bench: Bench) -> Results:
     the stock model's logits, and sampled ones against its draws for the same seed. Nothing is fitted to the unseen
     cases.
     """
+    return _run(bench, CASES)
 
-    @functools.lru_cache(1)
+
+def experts_suite(bench: Bench) -> Results:
+    """As in suite `calls`. The floor counts the experts that one token takes. The routers are random too, and so spread
+    a batch more evenly than trained ones do.
+    """
+    return _run(bench, EXPERTS_CASES)
+
+
+def _run(bench: Bench, listed: list[Case]) -> Results:
+    trials: dict[ModelShape, _Trial] = {}
+
     def trial(shape: ModelShape) -> _Trial:
-        return _Trial(bench, subject_of(shape, bench.device))
+        if shape not in trials:
+            trials.clear()  # first, since the GPU may not hold two models
+            subject_of.cache_clear()
+            release_memory()
+            trials[shape] = _Trial(bench, subject_of(shape, bench.device))
+        return trials[shape]
 
     def measure(shape: ModelShape, function: Callable[..., Iterator[Row]], arguments: dict[str, Any]) -> Iterator[Row]:
         return function(trial(shape), **arguments)
 
-    cases = {f"{name}, {shape.name}": functools.partial(measure, shape, f, given) for name, shape, f, given in CASES}
+    cases = {f"{name}, {shape.name}": functools.partial(measure, shape, f, given) for name, shape, f, given in listed}
     with bench.force(), mock.patch.dict(os.environ, SKINNY_KERNELS_STRICT="0"):  # a user's call may fall back
         rows = bench.measure(cases)
     return Results(rows, [target("figures that miss their target", sum(row.get("met") is False for row in rows))])

@@ -18,7 +18,7 @@ from rich.table import Table
 from ..hub import exported_kernel, local_kernel
 from .attention import attention_suite
 from .bitserial import bitserial_suite
-from .calls import calls_suite
+from .calls import calls_suite, experts_suite
 from .common import SKIPPABLE, Bench, Row, cell, compare_with_baseline
 from .gemm import gemm_suite, sweep_suite, tuned_suite
 from .generate import generate_suite
@@ -38,14 +38,15 @@ SUITES = {
     "lowbit": lowbit_suite,
     "generate": generate_suite,
     "calls": calls_suite,
+    "experts": experts_suite,
     "sweep": sweep_suite,
     "tuned": tuned_suite,
     "bitserial": bitserial_suite,
     "interfaces": interfaces_suite,
 }
-_WITHOUT_FP8 = ("host", "lowbit", "bitserial", "attention", "calls")
+_WITHOUT_FP8 = ("host", "lowbit", "bitserial", "attention", "calls", "experts")
 _WITH_BASELINE = ("gemm", "host", "lowbit", "generate", "calls")
-_WITH_CASES = ("attention", "generate", "calls")
+_WITH_CASES = ("attention", "generate", "calls", "experts")
 _PEERS = ("transformers", "peft", "liger-kernel", "flashinfer-python", "humming-kernels", "gemlite")
 
 
@@ -107,7 +108,7 @@ def run_suites(bench: Bench, suites: list[str], file: Path | None, baseline_name
         raise ValueError(f"There are no FP8 kernels for this GPU, so it can only run: {', '.join(_WITHOUT_FP8)}")
     console, figures = Console(width=260), _about(bench) | {"baseline": baseline_name}
     console.print(*(f"{name}: {value}" for name, value in figures.items()), sep="\n", markup=False)
-    console.print("Times are in microseconds, except in `generate` and `calls`.")
+    console.print("Times are in microseconds, except in `generate`, `calls` and `experts`.")
     for name in suites:
         if file:  # before each suite too, so that a bad path shows at once
             file.write_text(json.dumps(figures, indent=1))

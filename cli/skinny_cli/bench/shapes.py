@@ -39,6 +39,10 @@ GEMMA3 = ModelShape("Gemma 3 1B", "gemma3_text", (1152, 6912, 26, 4, 1, 262144),
 GEMMA3_4B = ModelShape("Gemma 3 4B", "gemma3", (2560, 10240, 34, 8, 4, 262208), {"sliding_window": 1024}, {})
 GEMMA4 = ModelShape("Gemma 4, the default config", "gemma4_text", (2304, 9216, 30, 8, 4, 262144), _TIED)
 MINISTRAL = ModelShape("Ministral 8B", "ministral", (4096, 12288, 36, 32, 8, 131072), {"head_dim": 128})
+_A3B = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
+QWEN3_MOE = ModelShape("Qwen3-30B-A3B", "qwen3_moe", (2048, 6144, 48, 32, 4, 151936), _A3B | {"norm_topk_prob": True})
+QWEN3_5_MOE = ModelShape("Qwen3.5's default MoE", "qwen3_5_moe_text", (2048, 512, 40, 16, 2, 248320))
+MIXTRAL = ModelShape("Mixtral cut to 8 layers", "mixtral", (4096, 14336, 8, 32, 8, 32000))
 QWEN3_5 = ModelShape("Qwen3.5 4B", "qwen3_5_text", (2560, 9216, 32, 16, 4, 248320), _TIED)
 QWEN3_VL = ModelShape(
     "Qwen3-VL 4B",

@@ -41,9 +41,12 @@ class Subject:
         return sum(parameter.nbytes for parameter in self.stock.parameters())
 
     def step_bytes(self) -> int:
-        """Of the weights that a decoding step multiplies by."""
+        """Of the weights that one sequence's decoding step multiplies by."""
         modules = (*self.stock.get_decoder().modules(), self.stock.lm_head)
-        return sum(module.weight.nbytes for module in modules if isinstance(module, nn.Linear))
+        dense = sum(module.weight.nbytes for module in modules if isinstance(module, nn.Linear))
+        blocks = [(each.gate, each.experts) for each in modules if "experts" in each._modules]
+        chosen = (router.top_k * sum(stack[0].nbytes for stack in experts.parameters()) for router, experts in blocks)
+        return dense + sum(chosen) + sum(router.weight.nbytes for router, _ in blocks)
 
 
 @functools.lru_cache(1)

@@ -153,6 +153,7 @@ def _host(rows: list[Row], summary: list[Row]) -> Tables:
 TABLES: dict[str, Callable[[list[Row], list[Row]], Tables]] = {
     "generate": _generate,
     "calls": _calls,
+    "experts": _calls,
     "gemm": _summary,
     "tuned": _summary,
     "sweep": _summary,

@@ -85,6 +85,23 @@ def decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def has_stock_experts(module: Any) -> bool:
+    """Whether the implementation that its config names is one of transformers' exact ones, on a plain layout."""
+    from transformers.integrations import moe
+
+    own = module.__dict__
+    name = getattr(own.get("config"), "_experts_implementation", "")
+    function = moe.ALL_EXPERTS_FUNCTIONS.get(name)
+    exact = name in ("auto", "batched_mm", "grouped_mm") and getattr(function, "__globals__", None) is vars(moe)
+    gate = getattr(own.get("_apply_gate", getattr(type(module), "_apply_gate", None)), "__globals__", None)
+    return (
+        (exact or (name in (None, "eager") and function is None))
+        and gate is vars(moe)
+        and all(own.get(flag) for flag in ("has_gate", "is_concatenated"))
+        and not any(own.get(flag) for flag in ("has_bias", "is_transposed", "has_post_expert_norm"))
+    )
+
+
 def _configs(config: Any) -> list[Any]:
     return [config, *(getattr(config, name, None) for name in config.sub_configs)]
 

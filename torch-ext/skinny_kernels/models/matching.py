@@ -1,6 +1,7 @@
 """Which modules our layers can stand in for."""
 
 import functools
+from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -27,7 +28,8 @@ _NORMS = {
     "TorchRMSNorm": (Original("torch.nn.modules.normalization", "RMSNorm"),),
 }
 _MLPS = {"SwiGLUMLP": (original("Llama", "MLP"),), "PackedSwiGLUMLP": (original("Phi3", "MLP"),)}
-ORIGINALS: dict[str, tuple[Original, ...]] = {**_LINEARS, **_NORMS, **_MLPS}
+_EXPERTS = {"Experts": (original("Mixtral", "Experts"),)}
+ORIGINALS: dict[str, tuple[Original, ...]] = {**_LINEARS, **_NORMS, **_MLPS, **_EXPERTS}
 SILUS = (Original("transformers.activations", "SiLUActivation"), Original("torch.nn.modules.activation", "SiLU"))
 
 
@@ -43,6 +45,7 @@ MLPS = {
     "SwiGLUMLP": MlpParts(("gate_proj", "up_proj"), "act_fn"),
     "PackedSwiGLUMLP": MlpParts(("gate_up_proj",), "activation_fn"),
 }
+ACTIVATIONS = {layer: parts.activation for layer, parts in MLPS.items()} | {"Experts": "act_fn"}
 
 
 def witness_of(cls: type, *originals: Original) -> Witness | None:
@@ -56,7 +59,8 @@ def witness_of(cls: type, *originals: Original) -> Witness | None:
 def _layer_for(module: nn.Module) -> str | None:
     """Each original's source file takes milliseconds to read, so the module's attributes narrow the search."""
     is_norm = hasattr(module, "variance_epsilon") or hasattr(module, "eps")
-    rows = _NORMS if is_norm else _LINEARS if hasattr(module, "in_features") else _MLPS
+    rows: Mapping[str, object] = _NORMS if is_norm else _LINEARS if hasattr(module, "in_features") else _MLPS
+    rows = _EXPERTS if "gate_up_proj" in module._parameters else rows
     return next((layer for layer in rows if witness_of(type(module), *ORIGINALS[layer])), None)
 
 
@@ -65,11 +69,11 @@ def match(module: nn.Module) -> tuple[str | None, str | None]:
     layer = _layer_for(module)
     if layer in _NORMS and (getattr(module, "group_size", None) or len(getattr(module, "normalized_shape", ())) > 1):
         return None, "it normalises over something else than the last dimension"
-    if layer in MLPS and not witness_of(activation := type(getattr(module, MLPS[layer].activation)), *SILUS):
+    if layer in ACTIVATIONS and not witness_of(activation := type(getattr(module, ACTIVATIONS[layer])), *SILUS):
         return None, f"its activation is {activation.__name__}, not SiLU"
     if layer is not None:
         return layer, None
-    named_alike = type(module).__name__.endswith(("Norm", "MLP", "Linear", "Conv1D"))
+    named_alike = type(module).__name__.endswith(("Norm", "MLP", "Linear", "Conv1D", "Experts"))
     if isinstance(module, nn.Linear) or (named_alike and "base_layer" not in module._modules):  # which PEFT wraps
         return None, "it computes something else than our layers do"
     return None, None
@@ -81,7 +85,7 @@ def _tagged_class(stock: type, layer: str) -> type[nn.Module]:
 
 
 def tag_layers(model: nn.Module) -> nn.Module:
-    """Make the model's linear layers, SwiGLU MLPs and RMSNorms visible to `kernels.kernelize`, and return it.
+    """Make the model's linear layers, MLPs, experts and RMSNorms visible to `kernels.kernelize`, and return it.
 
     Their names in a kernel mapping are those of the classes in `layers`. Only these instances are changed.
     """

@@ -26,10 +26,19 @@ from ..runtime.devices import Gpu
 from ..runtime.manifest import Variant
 from ..runtime.paths import record_paths
 from ..runtime.plans import force
-from . import bitserial_cases, delta_cases, samples, sampling_cases
+from . import bitserial_cases, delta_cases, experts_cases, samples, sampling_cases
 from .session import Progress, count_on_stderr, require_gpu
 
-_UNNAMED = ("sum_splits", "dequantize", "dequantize_packed", "merge_attention", "score_tokens")  # by any route
+# No route names these.
+_UNNAMED = (
+    "sum_splits",
+    "dequantize",
+    "dequantize_packed",
+    "merge_attention",
+    "score_tokens",
+    "group_pairs",
+    "sum_experts",
+)
 
 
 @dataclass
@@ -86,7 +95,7 @@ def check_variant(gpu: Gpu, variant: Variant, device: torch.device) -> float:
     ):
         error = max(_CASES[variant.kernel](gpu, variant, device))
     if variant.kernel not in _UNNAMED:
-        others = {route.detail for route in routes if not route.detail.startswith(f"{variant.name}")}
+        others = {route.detail for route in routes if variant.name not in route.detail}
         if others or not routes:
             raise RuntimeError(f"it was not chosen for its own test; these were: {others}")
     return error
@@ -275,6 +284,10 @@ _CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
     "merge_attention": _attention_cases,
     "rotate_heads": _rotation_cases,
     "gated_delta_step": delta_cases.cases,
+    "choose_experts": experts_cases.choice_cases,
+    "group_pairs": experts_cases.grouping_cases,
+    "gemm_experts": experts_cases.gemm_cases,
+    "sum_experts": experts_cases.grouping_cases,
     "sum_splits": _sum_cases,
     "dequantize": _dequantize_cases,
     "gemm_packed": _packed_cases,

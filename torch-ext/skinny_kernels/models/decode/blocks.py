@@ -10,6 +10,8 @@ from torch import Tensor
 
 from ...ops.attention.op import attention_op
 from ...ops.delta import gated_delta_step
+from ...ops.experts.op import experts
+from ...ops.experts.route import route
 from ...ops.linear import linear
 from ...ops.rows.activation import GATES, gelu_mul
 from ...ops.rows.norm import add_normed, rms_norm
@@ -185,6 +187,27 @@ class MlpBlock(NamedTuple):
         return self.down(self.gate_up(hidden, gate=self.gate), residual=hidden)
 
 
+class ExpertsBlock(NamedTuple):
+    norm: Norm
+    router: Tensor
+    top_k: int
+    renormalize: bool
+    gate_up: Tensor
+    down: Tensor
+    gate: str
+    shared: MlpBlock | None  # an expert for every row, with this block's norm
+    shared_gate: Projection | None
+
+    def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
+        options: dict[str, Any] = dict(zip(("norm_weight", "eps", "norm_offset"), self.norm, strict=False))
+        indices, shares = route(hidden, self.router, self.top_k, renormalize=self.renormalize, **options)
+        options["shared"] = self.shared and self.shared.down(self.shared.gate_up(hidden, gate=self.shared.gate))
+        options["shared_gate"] = self.shared_gate and self.shared_gate(hidden)
+        return experts(
+            hidden, self.gate_up, self.down, indices, shares, activation=self.gate, residual=hidden, **options
+        )
+
+
 class InputBlock(NamedTuple):
     """Takes in its layer's own input, which the hidden states gate."""
 
@@ -196,7 +219,7 @@ class InputBlock(NamedTuple):
         return self.out(gelu_mul(self.gate(hidden), memory.inputs[:, self.layer]), residual=hidden)
 
 
-Block = AttentionBlock | DeltaBlock | MlpBlock | InputBlock
+Block = AttentionBlock | DeltaBlock | MlpBlock | ExpertsBlock | InputBlock
 
 
 def attend_in_step(angles: Sequence[tuple[Tensor, Tensor]], slots: Callable[[int], CacheSlots]) -> Attend:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .blocks import AttentionBlock, Block, DeltaBlock, Memory, Norm, Projection
+from .blocks import AttentionBlock, Block, DeltaBlock, ExpertsBlock, Memory, Norm, Projection
 
 
 class UnfusableError(Exception):
@@ -110,6 +110,10 @@ class Decoder(NamedTuple):
     @property
     def deltas(self) -> list[DeltaBlock]:
         return [block for block in self.blocks if type(block) is DeltaBlock]
+
+    @property
+    def mixtures(self) -> list[ExpertsBlock]:
+        return [block for block in self.blocks if type(block) is ExpertsBlock]
 
     @property
     def last_layer(self) -> int:

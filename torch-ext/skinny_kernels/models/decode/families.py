@@ -43,6 +43,13 @@ class LayerNorms(NamedTuple):
     after_mlp: str | None = None
 
 
+class Mixture(NamedTuple):
+    """A block with the children `gate` and `experts`."""
+
+    renormalize: str | None = None  # of the router: whether it does, where it does not always
+    shared: bool = False  # whether it also has `shared_expert` and `shared_expert_gate`
+
+
 class Family(NamedTuple):
     """A model belongs to a family if its classes have the same code as that family's, whatever their names.
 
@@ -55,6 +62,7 @@ class Family(NamedTuple):
     parts: Mapping[str, str] = {}  # the ends of its classes' names, where they are not Llama's
     norms: LayerNorms = LayerNorms()
     mlp: str = "mlp"
+    experts: Mixture | None = None  # which that may be
     qkv: tuple[str, ...] = ("q_proj", "k_proj", "v_proj")
     head_norms: tuple[str, ...] = ()  # of q and k, over each head
     row_norms: tuple[str, ...] = ()  # of q and k, over all heads
@@ -94,6 +102,8 @@ _QK, _TEXT_MODEL = ("q_norm", "k_norm"), {"Model": "TextModel"}
 _TEXT_PARTS = _TEXT_MODEL | {"RotaryEmbedding": "TextRotaryEmbedding"}
 _AFTER = LayerNorms(None, "post_attention_layernorm", None, "post_feedforward_layernorm")
 _AROUND = _AFTER._replace(before_attention="input_layernorm", before_mlp="pre_feedforward_layernorm")
+_MOE = "MoeCausalLMOutputWithPast"
+_QWEN3_5 = Family("Qwen3_5", parts=_TEXT_PARTS, head_norms=_QK, gated=True, delta_net="linear_attn", rope_axes=3)
 _GRANITE = Family(
     "Granite", input_scale="embedding_multiplier", block_scale="residual_multiplier", logit_divisor="logits_scaling"
 )
@@ -114,7 +124,12 @@ FAMILIES = (
     Family("Qwen3", _layer_type_window, head_norms=_QK),
     Family("Qwen2_5_VL", _layer_type_window, parts=_TEXT_MODEL, rope_axes=3),
     Family("Qwen3VLText", folder="qwen3_vl", head_norms=_QK, rope_axes=3),
-    Family("Qwen3_5", parts=_TEXT_PARTS, head_norms=_QK, gated=True, delta_net="linear_attn", rope_axes=3),
+    _QWEN3_5,
+    Family("Mixtral", _config_window, experts=Mixture(), output=_MOE),
+    Family("Qwen2Moe", _layer_type_window, "qwen2_moe", experts=Mixture("norm_topk_prob", shared=True), output=_MOE),
+    Family("Qwen3Moe", _config_window, "qwen3_moe", head_norms=_QK, experts=Mixture("norm_topk_prob"), output=_MOE),
+    Family("Qwen3VLMoeText", folder="qwen3_vl_moe", head_norms=_QK, rope_axes=3, experts=Mixture()),
+    _QWEN3_5._replace(name="Qwen3_5Moe", folder="qwen3_5_moe", experts=Mixture(shared=True), output=_MOE),
     Family(
         "Phi3",
         _config_window,
@@ -127,7 +142,7 @@ FAMILIES = (
     _GRANITE._replace(
         name="GraniteMoeHybrid",
         mlp="shared_mlp",
-        output="MoeCausalLMOutputWithPast",
+        output=_MOE,
         unfused_parts=("has_experts", "mamba"),
     ),
     Family("Olmo2", norms=_AFTER, row_norms=_QK),
@@ -147,6 +162,8 @@ WRAPPERS = (
     Wrapper("Qwen2_5_VL", "qwen2_5_vl"),
     Wrapper("Qwen3VL", "qwen3_vl"),
     Wrapper("Qwen3_5", "qwen3_5"),
+    Wrapper("Qwen3VLMoe", "qwen3_vl_moe"),
+    Wrapper("Qwen3_5Moe", "qwen3_5_moe"),
     Wrapper("Gemma3", "gemma3"),
     Wrapper("Gemma4", "gemma4", *_GEMMA4_MEDIA),
     Wrapper("Gemma4Unified", "gemma4_unified", *_GEMMA4_MEDIA),

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 
 from ...ops.attention.op import has_kernel
 from ...ops.delta import delta_variant
+from ...ops.experts import op as experts
+from ...ops.experts.route import chooser_variant
 from ...runtime import devices, torch_private
 from .. import hf, stock_code
 from ..stock_code import Original, PatchedError
-from .blocks import AttentionBlock, Block, DeltaBlock, InputBlock, MlpBlock, Norm, Projection
+from .blocks import AttentionBlock, Block, DeltaBlock, ExpertsBlock, InputBlock, MlpBlock, Norm, Projection
 from .decoder import Decoder, LayerInputs, Rope, UnfusableError
-from .families import Family, Wrapper, first_attention
+from .families import Family, Mixture, Wrapper, first_attention
 from .reader import ModuleReader
 
 _CONVOLUTION = Original("torch.nn.modules.conv", "Conv1d")
@@ -38,6 +40,12 @@ def require_delta_kernel(device: torch.device, dtype: torch.dtype, key_dim: int,
     gpu = devices.gpu_of(device)
     if gpu is None or delta_variant(gpu, dtype, key_dim, value_dim, taps) is None:
         raise UnfusableError(f"there is no delta-net kernel for states of {key_dim} x {value_dim} and {taps} taps")
+
+
+def require_experts_kernels(gate_up: Tensor, down: Tensor) -> None:
+    gpu = devices.gpu_of(down.device)
+    if gpu is None or not (experts.has_kernels(gpu, gate_up, down) and chooser_variant(gpu, len(down))):
+        raise UnfusableError(f"there are no kernels for experts of shape {tuple(down.shape)} and that layout")
 
 
 def require_plain_thread() -> None:
@@ -179,6 +187,8 @@ class _FamilyReader:
             out = self._last_projection(parts["self_attn"]._modules["o_proj"], after_attention, scale)
             first = self._attention(index, parts["self_attn"], before_attention, out)
         mlp = parts[self.family.mlp]
+        if self.family.experts is not None and "experts" in mlp._modules:
+            return [first, self._experts(mlp, before_mlp, self.family.experts)]
         if not _setting(layer, self.family.input_switch):
             return [first, self._mlp(mlp, before_mlp, after_mlp, scale, factor)]
         if self.read.gate(parts["act_fn"]) != "gelu":
@@ -262,6 +272,30 @@ class _FamilyReader:
             self.read.projection([parts[name] for name in gate_up], before),
             self._last_projection(parts[down], after, scale, factor),
             self.read.gate(parts[activation]),
+        )
+
+    def _experts(self, block: nn.Module, before: Any, kind: Mixture) -> ExpertsBlock:
+        read, code = self.read, self.family.original
+        parts = read.require(block, code("SparseMoeBlock"))
+        router, stack = parts["gate"], parts["experts"]
+        read.require(router, code("TopKRouter"))
+        activation = read.require(stack, code("Experts"))["act_fn"]
+        gate_up, down = read.weight(stack, "gate_up_proj"), read.weight(stack, "down_proj")
+        if not hf.has_stock_experts(stack):
+            raise UnfusableError("its experts run on an implementation that is not one of transformers' plain ones")
+        if block.training or not stack.num_experts == len(down) == len(read.weight(router)):
+            raise UnfusableError("its experts are in training mode, or are not all on this device")
+        require_experts_kernels(gate_up, down)
+        return ExpertsBlock(
+            read.norm(before),
+            read.weight(router),
+            _setting(router, "top_k", 1),
+            bool(_setting(router, kind.renormalize, True)),
+            gate_up,
+            down,
+            read.gate(activation),
+            self._mlp(parts["shared_expert"], before, None, 1, None) if kind.shared else None,
+            read.projection([parts["shared_expert_gate"]], before) if kind.shared else None,
         )
 
     def _last_projection(self, linear: nn.Module, after: Any, scale: float, factor: Tensor | None = None) -> Projection:

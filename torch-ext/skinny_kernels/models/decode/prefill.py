@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...layers import MOST_ROWS_AN_EXPERT
 from ...ops.attention.rope import rotate_heads
 from .. import hf
 from . import caches, delta_states, sdpa
@@ -31,6 +32,7 @@ def covers(decoder: Decoder, cache: Any, mask: Any, batch: int, length: int) -> 
         hf.attention_implementation(decoder.config) == "sdpa"
         and not (batch * length > _MOST_TOKENS and any(block.lends for block in decoder.attentions))
         and all(length * block.group <= _MOST_DELTA_TURNS for block in decoder.deltas)
+        and all(batch * length * each.top_k <= MOST_ROWS_AN_EXPERT * len(each.down) for each in decoder.mixtures)
         and caches.is_dynamic(decoder, cache)
         and (delta_states.is_empty(decoder, cache) or (cache.layers and delta_states.holds(decoder, cache, batch)))
         and (

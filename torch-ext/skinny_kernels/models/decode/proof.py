@@ -15,6 +15,7 @@ from .kept import Kept
 
 _EARLIER = 5  # tokens in the cache
 _JITTERED = 3  # copies of the input, each off by one rounding, which show how far rounding moves this model's logits
+_ATTEMPTS = 4
 _MARGIN = 4  # times as far as the furthest of those
 
 
@@ -27,15 +28,25 @@ class _WideAttention(TorchFunctionMode):
         return func(*(each.float() for each in args[:3]), *args[3:], **kwargs or {}).to(args[0].dtype)
 
 
+def refute(way: FusedWay, forward: Callable[..., Any], cache_name: str) -> str | None:
+    """How the fused step differs from `forward`, which runs the model's own layers; None if only by rounding.
+
+    One rounding may send a token to other experts. So a model with experts differs only if several tokens do.
+    """
+    for attempt in range(_ATTEMPTS if way.decoder.mixtures else 1):
+        if (fault := _refute_on_a_token(way, forward, cache_name, attempt)) is None:
+            break
+    return fault
+
+
 @torch.no_grad()
 @paths.trial()
-def refute(way: FusedWay, forward: Callable[..., Any], cache_name: str) -> str | None:
-    """How the fused step differs from `forward`, which runs the model's own layers; None if only by rounding."""
+def _refute_on_a_token(way: FusedWay, forward: Callable[..., Any], cache_name: str, attempt: int) -> str | None:
     from transformers import DynamicCache
 
     decoder = way.decoder
     device, dtype, attentions = decoder.device, decoder.dtype, decoder.attentions
-    generator, eps = torch.Generator().manual_seed(0), torch.finfo(dtype).eps
+    generator, eps = torch.Generator().manual_seed(attempt), torch.finfo(dtype).eps
 
     def random(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator, dtype=torch.float32, device="cpu")
@@ -54,9 +65,8 @@ def refute(way: FusedWay, forward: Callable[..., Any], cache_name: str) -> str |
     shared = functools.cache(lambda shapes: (random(*shapes[0]).to(dtype).to(device), random(*shapes[1]).to(device)))
     recurrent = [shared(delta.state_shapes(1)) for delta in decoder.deltas]
     vocabulary, width = decoder.embedding.weight.shape
-    token = torch.tensor(
-        [[min(set(range(vocabulary // 3, vocabulary // 3 + 4)) - set(decoder.stand_ins))]], device=device
-    )
+    first = vocabulary // 3 + attempt
+    token = torch.tensor([[min(set(range(first, first + 4)) - set(decoder.stand_ins))]], device=device)
     position = torch.tensor([[_EARLIER]], device=device)
     jitter = 1 + eps * random(1 + _JITTERED, 1, width)
     jitter[0] = 1

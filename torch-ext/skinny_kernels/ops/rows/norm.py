@@ -84,7 +84,7 @@ def check_norm(
     check_number("offset", offset)
 
 
-def _formula(
+def exact_norm(
     x: Tensor, residual: Tensor | None, weight: Tensor, eps: float, offset: float, static_weight: bool
 ) -> Tensor:
     if residual is not None:
@@ -106,7 +106,7 @@ def _check_add(x: Tensor, addend: Tensor, weight: Tensor, factor: Tensor | None,
 
 
 def _add_formula(x: Tensor, addend: Tensor, weight: Tensor, factor: Tensor | None, *options: Any) -> Tensor:
-    total = _formula(x, None, weight, *options) + addend
+    total = exact_norm(x, None, weight, *options) + addend
     return total if factor is None else total * factor
 
 
@@ -122,5 +122,5 @@ _op = rowwise.define(
     " float eps, float offset, bool static_weight) -> Tensor",
     "norm",
     check_norm,
-    _formula,
+    exact_norm,
 )

@@ -1,0 +1,1 @@
+"""A mixture of experts: `route` chooses them, and `experts` takes rows through them."""

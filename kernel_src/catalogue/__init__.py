@@ -81,7 +81,7 @@ def _packed_gemms(tiles: TileSet) -> Iterator[Recipe]:
 def _experts(tiles: TileSet, lanes: int) -> Iterator[Recipe]:
     """Only the lowest tiles fold the norm: with more rows, its own launch hardly counts."""
     yield from (Recipe(choose_experts, 1, {"EXPERTS": count, "ALIGNED": False}) for count in (128, 512))
-    yield Recipe(group_pairs, 256 // lanes, {"PAIRS": 4096, "ALIGNED": False})
+    yield Recipe(group_pairs, 256 // lanes, {"PAIRS": 4096, "ALIGNED": False}, one_block=True)
     for dtype in HALVES:
         yield Recipe(sum_experts, 128 // lanes, {"DTYPE": dtype, "BLOCK": 128, "ALIGNED": False})
         for gated, listed in zip((False, True), tiles.experts, strict=True):

@@ -102,7 +102,7 @@ def describe(recipe: Recipe, target: Target, compiled: CompiledKernel) -> dict[s
         "file": f"{recipe.name}.{'hsaco' if target.backend == 'hip' else 'cubin'}",
         "sha256": hashlib.sha256(compiled.kernel).hexdigest(),
         "threads": compiled.metadata.num_warps * target.warp_size,  # with any producer warps
-        "blocks_per_unit": blocks_per_unit(target, compiled),
+        "blocks_per_unit": 1 if recipe.one_block else blocks_per_unit(target, compiled),
         "shared_bytes": compiled.metadata.shared,
         "arguments": arguments,
         "argument_bytes": struct.calcsize(layout + "QQ"),  # Triton appends two scratch pointers, which stay null

@@ -17,6 +17,7 @@ class Recipe:
     warps: int
     params: dict[str, Any]
     options: dict[str, Any] = field(default_factory=dict)  # for the Triton backend
+    one_block: bool = False  # whether that is all its grid, so that a unit needs no room for more
 
     @property
     def name(self) -> str:

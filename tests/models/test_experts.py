@@ -7,6 +7,7 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import skinny_kernels as sk
+from skinny_kernels.tools import subjects
 
 from .decoding import ALL, assert_same, generate, pair
 from .tiny_types import tiny_type
@@ -38,3 +39,20 @@ def test_a_later_change_applies(references, on_references, monkeypatch, change):
             model.model.layers[0].mlp.experts._apply_gate = lambda gate_up: gate_up.chunk(2, -1)[1]
     assert_same(generate(models[1], **ALL), expected := generate(models[0], **ALL))
     assert not torch.allclose(torch.stack(expected.logits), torch.stack(before.logits), atol=0.01)
+
+
+@torch.no_grad()
+def test_the_index_after_the_last_is_skipped(references, on_references):
+    stock, ours = (model.model.layers[0].mlp.experts for model in pair("mixtral"))
+    x, shares = torch.randn(1, 64), torch.tensor([[0.5, 0.5]])
+    torch.testing.assert_close(ours(x, torch.tensor([[0, 6]]), shares), stock(x, torch.tensor([[0]]), shares[:, :1]))
+
+
+def test_kernelize_is_not_offered_them():
+    assert not hasattr(sk.tag_layers(tiny_type("mixtral")).model.layers[0].mlp.experts, "kernel_layer_name")
+
+
+def test_tune_reaches_past_the_dense_layers(gpu, tmp_path, may_fall_back):
+    pair("qwen3_moe", gpu, torch.bfloat16)[0].config.save_pretrained(tmp_path)
+    layer, _ = subjects.steps_from_config(tmp_path, ["bf16"], [1], gpu)
+    assert any(getattr(problem, "n", None) == 6 for problem in layer)

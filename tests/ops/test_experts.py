@@ -178,6 +178,16 @@ def test_compiled_equals_eager(gpu):
         assert all(map(torch.equal, compiled(*mixture_inputs(gpu, rows)), mixture(*mixture_inputs(gpu, rows))))
 
 
+def test_gradients_of_a_block_in_place(gpu, may_fall_back):
+    x, router, gate_up, down, _ = mixture_inputs(gpu, 5)
+    hidden = x.requires_grad_() + 0
+    chosen = sk.route(hidden, router.requires_grad_(), 2)
+    sk.experts(
+        hidden, gate_up, down, *chosen, shared=hidden, shared_gate=hidden[:, :1], residual=hidden
+    ).sum().backward()
+    assert x.grad.any() and router.grad.any()
+
+
 def test_gradients(gpu, may_fall_back):
     *trained, residual = mixture_inputs(gpu, 5)
     sum(mixture(*(tensor.requires_grad_() for tensor in trained), residual)).square().sum().backward()

@@ -12,7 +12,6 @@ from torch import Tensor, nn
 from torch.compiler import is_compiling
 
 from .formats import QuantizedWeight
-from .ops.experts.op import experts
 from .ops.linear import Weight
 from .ops.linear.registered import linear_plain
 from .ops.rows.activation import silu_mul, silu_mul_apart
@@ -23,7 +22,6 @@ from .runtime.torch_private import is_any_autocast_enabled
 
 RESIDENT = "_skinny_resident_weight"  # where `accelerate` keeps a weight's stamp, on its module
 _SILUS = (("torch.nn.modules.activation", "SiLU"), ("transformers.activations", "SiLUActivation"))
-MOST_ROWS_AN_EXPERT = 32  # in the mean. With more, a GEMM is bound by arithmetic, at which torch's is better.
 _HALVES = (torch.bfloat16, torch.float16)
 
 
@@ -55,12 +53,12 @@ def has_kernels(x: Tensor) -> bool:
     return x.dtype in _HALVES and _has_binaries(x.device)
 
 
-def _is_ordinary(weight: Tensor, x: Tensor) -> bool:
+def is_ordinary(weight: Tensor, x: Tensor) -> bool:
     # During a tensor-parallel call, the weight is the rank's shard, as a plain tensor.
     return type(weight) in PLAIN and weight.dtype is x.dtype and has_kernels(x) and not is_any_autocast_enabled()
 
 
-def _can_skip_silu(activation: nn.Module, gate: Tensor) -> bool:
+def can_skip_silu(activation: nn.Module, gate: Tensor) -> bool:
     cls, forward = type(activation), activation.__dict__.get("forward")
     return (
         (cls.__module__, cls.__name__) in _SILUS
@@ -193,7 +191,7 @@ class Linear(nn.Module):
     def forward(self, input: Tensor) -> Tensor:
         own: Any = self._parameters  # a module's `__getattr__` costs as much as all that we add to torch's GEMM
         weight, bias = (own["weight"], own["bias"]) if "weight" in own and "bias" in own else (self.weight, self.bias)
-        if not _is_ordinary(weight, input):
+        if not is_ordinary(weight, input):
             return type(self).forward(self, input)
         return linear_plain(input, weight, bias, None, None, "", (), None, is_static(self, weight), None)
 
@@ -210,7 +208,7 @@ class SwiGLUMLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         gate, up, activation = self.gate_proj(x), self.up_proj(x), self.act_fn
-        if _can_skip_silu(activation, gate) and gate.dtype == up.dtype:
+        if can_skip_silu(activation, gate) and gate.dtype == up.dtype:
             return self.down_proj(silu_mul_apart(gate, up))
         return self.down_proj(activation(gate) * up)
 
@@ -226,32 +224,7 @@ class PackedSwiGLUMLP(nn.Module):
 
     def forward(self, hidden_states: Tensor) -> Tensor:
         gate_up, activation = self.gate_up_proj(hidden_states), self.activation_fn
-        if _can_skip_silu(activation, gate_up):
+        if can_skip_silu(activation, gate_up):
             return self.down_proj(silu_mul(gate_up))
         gate, up = gate_up.chunk(2, -1)
         return self.down_proj(up * activation(gate))
-
-
-class Experts(nn.Module):
-    """For Mixtral's experts and their copies, which are gated MLPs in two stacks of weights."""
-
-    has_backward = True
-    can_torch_compile = True
-    gate_up_proj: Tensor
-    down_proj: Tensor
-    act_fn: nn.Module
-
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        tensors = hidden_states, self.gate_up_proj, self.down_proj, top_k_index, top_k_weights
-        usual = (
-            _is_ordinary(tensors[1], hidden_states)
-            and _is_ordinary(tensors[2], hidden_states)
-            and _can_skip_silu(self.act_fn, hidden_states)
-            and top_k_index.dtype is torch.int64
-            and top_k_index.numel() <= MOST_ROWS_AN_EXPERT * len(tensors[2])
-            and tensors[1].is_contiguous()
-            and tensors[2].is_contiguous()
-            and (tensors[2].shape[1] | tensors[2].shape[2]) % 8 == 0
-            and not (torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors))
-        )
-        return experts(*tensors) if usual else type(self).forward(self, hidden_states, top_k_index, top_k_weights)

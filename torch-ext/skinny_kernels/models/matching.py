@@ -85,12 +85,12 @@ def _tagged_class(stock: type, layer: str) -> type[nn.Module]:
 
 
 def tag_layers(model: nn.Module) -> nn.Module:
-    """Make the model's linear layers, MLPs, experts and RMSNorms visible to `kernels.kernelize`, and return it.
+    """Make the model's linear layers, SwiGLU MLPs and RMSNorms visible to `kernels.kernelize`, and return it.
 
     Their names in a kernel mapping are those of the classes in `layers`. Only these instances are changed.
     """
     for module in model.modules():
         layer, _ = match(module)
-        if layer is not None and not hasattr(type(module), "kernel_layer_name"):
+        if layer is not None and layer not in _EXPERTS and not hasattr(type(module), "kernel_layer_name"):
             module.__class__ = _tagged_class(type(module), layer)  # type: ignore[arg-type]
     return model

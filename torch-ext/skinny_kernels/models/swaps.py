@@ -11,7 +11,7 @@ from torch import nn
 
 from .. import layers
 from ..runtime import paths
-from . import hf
+from . import experts_layer, hf
 from .matching import ACTIVATIONS, ORIGINALS, SILUS, witness_of
 from .stock_code import Witness, is_equivalent
 
@@ -71,18 +71,15 @@ def can_swap(module: nn.Module) -> bool:
     return may_replace(module, _own_forward(module)[0])
 
 
-def _experts(module: Any, *args: Any, **kwargs: Any) -> Any:
-    """What the module's own forward runs is chosen by its config, at each call."""
-    return (layers.Experts if hf.has_stock_experts(module) else type(module)).forward(module, *args, **kwargs)
-
-
 def swap(module: nn.Module, layer: str) -> None:
     earlier, cell = _own_forward(module)
     witnesses = [witness_of(type(module), *ORIGINALS[layer])]
     if layer in ACTIVATIONS:
         witnesses.append(witness_of(type(getattr(module, ACTIVATIONS[layer])), *SILUS))
     witness = Witness(*(sum(parts, ()) for parts in zip(*filter(None, witnesses), strict=True)))
-    ours = Override(module, "forward", _experts if layer == "Experts" else getattr(layers, layer).forward, witness)
+    ours = Override(
+        module, "forward", experts_layer.forward if layer == "Experts" else getattr(layers, layer).forward, witness
+    )
     module.__dict__[_REPLACED] = getattr(earlier, "__func__", None)
     if cell is None:
         module.__dict__[hf.forward_slot(module)] = ours

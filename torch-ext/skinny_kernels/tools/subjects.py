@@ -71,15 +71,16 @@ def steps_from_config(
     """`steps_of` a random model that is cut after one layer of each kind, if it would be fused, in each format."""
     whole = _on_meta(model_id)
     try:
-        family_of(whole, type(whole))
+        layers = family_of(whole, type(whole)).text_model(whole).layers
     except UnfusableError:
         return
     config = copy.deepcopy(whole.config)
     text = config.get_text_config()
-    kinds = getattr(text, "layer_types", None)
-    text.num_hidden_layers = 1 + max(map(kinds.index, kinds)) if kinds else 1
-    if kinds:
-        text.layer_types = kinds[: text.num_hidden_layers]
+    types = getattr(text, "layer_types", None) or [None] * len(layers)
+    kinds = [(kind, *map(type, layer.children())) for kind, layer in zip(types, layers, strict=False)]
+    text.num_hidden_layers = 1 + max(map(kinds.index, kinds))
+    if types[0]:
+        text.layer_types = types[: text.num_hidden_layers]
     if getattr(text, "num_kv_shared_layers", 0):
         text.num_kv_shared_layers = 0
     for dtype, _, weights in (name.partition("-") for name in formats):

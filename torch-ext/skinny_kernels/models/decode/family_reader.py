@@ -285,11 +285,13 @@ class _FamilyReader:
             raise UnfusableError("its experts run on an implementation that is not one of transformers' plain ones")
         if block.training or not stack.num_experts == len(down) == len(read.weight(router)):
             raise UnfusableError("its experts are in training mode, or are not all on this device")
+        if router.top_k not in range(1, len(down) + 1) or type(router.top_k) is not int:
+            raise UnfusableError(f"its router takes {router.top_k!r} of {len(down)} experts")
         require_experts_kernels(gate_up, down)
         return ExpertsBlock(
             read.norm(before),
             read.weight(router),
-            _setting(router, "top_k", 1),
+            router.top_k,
             bool(_setting(router, kind.renormalize, True)),
             gate_up,
             down,

@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...layers import MOST_ROWS_AN_EXPERT
 from ...ops.attention.rope import rotate_heads
 from .. import hf
+from ..experts_layer import MOST_ROWS_AN_EXPERT
 from . import caches, delta_states, sdpa
 from .blocks import Attend, AttentionBlock, Heads, Memory
 from .decoder import Decoder

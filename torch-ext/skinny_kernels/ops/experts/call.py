@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from ...runtime.checks import check_matches, check_rows, check_shape, check_tensor, check_writable
+from ...runtime.checks import check_matches, check_number, check_rows, check_shape, check_tensor, check_writable
 from ..rows.activation import GATES
 from ..rows.norm import check_norm, check_norm_weight, exact_norm
 
@@ -53,7 +53,8 @@ def check(*args: Any) -> None:
         raise ValueError(f"activation is {c.activation!r}, but it must be one of {list(GATES)}")
     if c.norm_weight is not None:
         check_norm_weight("norm_weight", c.norm_weight, c.x)
-        check_norm(c.x, None, c.norm_weight, c.eps, c.norm_offset, False)
+        check_norm(c.x, None, c.norm_weight, c.eps, 0.0, False)
+        check_number("norm_offset", c.norm_offset)
     elif type(c.norm_offset) is Tensor or c.norm_offset:
         raise ValueError("norm_offset is added to norm_weight, which is not given; leave it out")
 
@@ -78,7 +79,9 @@ def exact_experts(*args: Any, wide: torch.dtype) -> Tensor:
         share = torch.where(chose, shares, 0).sum(-1, keepdim=True)
         total = total + torch.where(taken, linear(gate * up, down.to(wide)), 0) * share
     if c.shared is not None:
-        total = total + c.shared * (1 if c.shared_gate is None else c.shared_gate.to(wide).sigmoid())
+        total = total + c.shared.to(wide, copy=True) * (
+            1 if c.shared_gate is None else c.shared_gate.to(wide).sigmoid()
+        )
     return total if c.residual is None else total + c.residual
 
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from ...runtime import devices, layout
-from ...runtime.checks import check_number, check_rows, check_shape, check_tensor
+from ...runtime.checks import check_matches, check_number, check_rows, check_shape, check_tensor
 from ...runtime.launch import launcher
 from ...runtime.manifest import Variant
 from ...runtime.paths import Route, recorders, take
@@ -37,7 +37,7 @@ def route(
 
     Args:
         x: (..., H).
-        router_weight, bias: (E, H) and (E,), as for `linear`.
+        router_weight, bias: (E, H) of x's dtype, and (E,) as for `linear`.
         scoring: "softmax", of logits that are rounded to x's dtype; or "sigmoid", of fp32 logits.
         renormalize: whether the chosen scores are divided by their sum. That is also a softmax after the choice.
         scale: of the shares.
@@ -50,6 +50,12 @@ def route(
         (indices, shares), both (..., top_k): int64 and fp32.
     """
     check_rows("x", x)
+    check_tensor("router_weight", router_weight)
+    check_matches("router_weight", router_weight, x, (*router_weight.shape[:1], x.shape[-1]))
+    if torch.is_grad_enabled() and any(
+        each is not None and each.requires_grad for each in (x, router_weight, norm_weight)
+    ):
+        x = x.clone()  # autograd keeps x, which `experts` may then overwrite as its residual
     wide = torch.promote_types(x.dtype, torch.float32) if scoring == "sigmoid" else None
     logits = linear(x, router_weight, bias, out_dtype=wide, norm_weight=norm_weight, eps=eps, norm_offset=norm_offset)
     indices, shares = choose_experts(logits, choice_bias, top_k, scoring, renormalize, scale, groups, top_groups)

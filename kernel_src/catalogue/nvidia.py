@@ -94,24 +94,13 @@ _FUSED = {
     ),
     ("fp16", "fp8"): FusedTiles([direct(8, 16, warps=8)], _SWIGLU_FP8),
 }
-_EXPERTS = FusedTiles(
-    [
-        direct(8, 32, warps=4),
-        direct(8, 16, warps=2, slice_bytes=256),
-        direct(8, 32, warps=2, slice_bytes=256),
-        direct(8, 32, warps=4, slice_bytes=256),
-        direct(8, 16, warps=8, slice_bytes=256),
-        direct(16, 32, warps=4),
-        direct(32, 64, warps=4),
-    ],
-    [
-        direct(8, 32, warps=4, slice_bytes=256),
-        direct(8, 32, warps=8),
-        direct(8, 32, warps=4),
-        direct(16, 32, warps=4),
-        direct(32, 64, warps=4),
-    ],
-)
+_EXPERTS_TILES = [
+    direct(8, 32, warps=4),
+    direct(8, 32, warps=4, slice_bytes=256),
+    direct(16, 32, warps=4),
+    direct(32, 64, warps=4),
+]
+_EXPERTS = FusedTiles([*_EXPERTS_TILES, direct(8, 16, warps=8, slice_bytes=256)], _EXPERTS_TILES)
 _ATTENTION = [
     AttentionTile(8, 64, 16, warps=8),
     AttentionTile(8, 64, 16, warps=4, fit=3),

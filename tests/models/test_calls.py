@@ -19,6 +19,7 @@ def prompts(monkeypatch):
     """Yields the length of each prompt that the fused layers took."""
     lengths, run = [], prefill.run
     monkeypatch.setattr(prefill, "run", lambda *args: lengths.append(args[1].shape[1]) or run(*args))
+    monkeypatch.setattr(prefill, "MOST_ROWS_AN_EXPERT", 32)  # these models have few
     with torch.no_grad():
         yield lengths
 
@@ -48,6 +49,12 @@ def test_prompts_equal_stock(references, prompts, name, padded):
 @pytest.mark.parametrize("name", MODELS)
 def test_the_output_has_the_models_own_class(references, name):
     assert len({type(call(model, PROMPTS)) for model in pair(name)}) == 1
+
+
+def test_many_tokens_for_each_expert_take_the_models_own_code(references, prompts):
+    tokens = continued(50)
+    torch.testing.assert_close(*(call(model, tokens).logits for model in pair("mixtral")), **CLOSE)
+    assert not prompts
 
 
 def test_a_bad_token_leaves_an_empty_cache_empty(references):

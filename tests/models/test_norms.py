@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 import skinny_kernels as sk
-from skinny_kernels.models.matching import MLPS, ORIGINALS
+from skinny_kernels.models.matching import ACTIVATIONS, ORIGINALS
 
-ROWS = [(layer, each) for layer in ORIGINALS if layer not in MLPS for each in ORIGINALS[layer]]
+ROWS = [(layer, each) for layer in ORIGINALS if layer not in ACTIVATIONS for each in ORIGINALS[layer]]
 EPS = 0.25  # so that a wrong one shows
 
 

@@ -233,7 +233,7 @@ CASES: list[Case] = [
 EXPERTS_CASES: list[Case] = [
     ("steps", shapes.MIXTRAL, _family, {"must": 0.85}),
     ("steps", shapes.QWEN3_MOE, _family, {"must": None, "batches": (1, 8, 32)}),
-    *((f"prompt of {length}", shapes.QWEN3_MOE, _prefill, {"prompt": length}) for length in (128, 500, 4096)),
+    *((f"prompt of {length}", shapes.QWEN3_MOE, _prefill, {"prompt": length}) for length in (128, 4096)),
     ("unseen", shapes.QWEN3_5_MOE, _floor, {}),
 ]
 

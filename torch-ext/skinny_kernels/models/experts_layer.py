@@ -12,7 +12,7 @@ from .. import layers
 from ..ops.experts.op import experts
 from . import hf
 
-MOST_ROWS_AN_EXPERT = 32  # in the mean. With more, a GEMM is bound by arithmetic, at which torch's is better.
+MOST_ROWS_AN_EXPERT = 8  # in the mean. With more, the loop spends its time on x, and torch's GEMM may be faster.
 
 
 def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:

@@ -170,7 +170,7 @@ def _fused_error(
     stored = None if norm_weight is None else norm_weight - offset
     x /= 1 if p["norm"] else 8
     samples.synchronize(x.device)
-    options |= {"swiglu": gate == "silu", "geglu": gate == "gelu", "norm_offset": offset}
+    options |= {"swiglu": gate == "silu", "geglu": gate == "gelu", "norm_offset": offset * p["norm"]}
     result = linear(x, bias=biases, norm_weight=stored, eps=0.1, static_weight=m > 1, **options)
     h = x.double() if norm_weight is None else _norm(x.double(), norm_weight, 0.1)
     exact = h @ torch.cat(real).t() + torch.cat(biases)

@@ -111,7 +111,7 @@ def _add_formula(x: Tensor, addend: Tensor, weight: Tensor, factor: Tensor | Non
 
 
 _add_op = rowwise.define(
-    "add_normed(Tensor x, Tensor? scale, Tensor(a!)? row_scale, Tensor addend, Tensor weight, Tensor? factor,"
+    "add_normed(Tensor x, Tensor? scale, Tensor? row_scale, Tensor addend, Tensor weight, Tensor? factor,"
     " float eps, float offset, bool static_weight) -> Tensor",
     "norm",
     _check_add,

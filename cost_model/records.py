@@ -13,6 +13,7 @@ from skinny_kernels.ops.linear.problem import Choice, Problem
 from skinny_kernels.runtime.devices import Gpu
 from skinny_kernels.runtime.manifest import read_manifest
 from skinny_kernels.runtime.plans import force
+from skinny_kernels.tools.samples import Decoding
 
 FOLDER = Path(__file__).parent / "timings"
 
@@ -33,8 +34,17 @@ class Record(NamedTuple):
             )
 
     def regret(self) -> float:
-        """The default way's time over the best one's; NaN if it was not timed."""
-        return self.times.get(self.default(), math.nan) / min(self.times.values())
+        """The default way's time over the best one's; NaN if no way with the same launches was timed."""
+        default = self.default()
+        alike = (time for way, time in self.times.items() if self._launches(way) == self._launches(default))
+        return self.times.get(default, next(alike, math.nan)) / min(self.times.values())
+
+    def _launches(self, way: Any) -> Any:
+        """Partitions that differ only past this cache's end are launched alike."""
+        if not self.length:
+            return way
+        launched = way.splits_for(Decoding.capacity(self.length) - 1)
+        return way.variant, launched, way.splits_for(self.length), launched > 1 and way.merger(self.gpu.manifest)
 
 
 def mean_regret(records: Iterable[Record]) -> float:

@@ -31,6 +31,7 @@ def tiny(shape):
     more |= {"linear_num_value_heads": 16} if "qwen3_5" in shape.family else {}
     more |= {"num_experts": 8, "moe_intermediate_size": 8} if "moe" in shape.family.split("_") else {}
     more |= {"vocab_size_per_layer_input": 256} if shape.family == "gemma4_text" else {}
+    more |= {"mamba_n_heads": 2} if shape.family == "granitemoehybrid" else {}
     vision = None if shape.vision is None else VISION[shape.family]
     return dataclasses.replace(shape, sizes=(32, 32, layers, 2, 1, 256), more=more, vision=vision)
 

@@ -59,7 +59,7 @@ def others(gpu):
 
 
 def experts(gpu):
-    widths = [(2048, 768), (4096, 14336), (2048, 512), (1024, 256), (2304, 896), (2880, 2880)]
+    widths = [(2048, 768), (4096, 14336), (2048, 512), (1024, 256), (1280, 896), (2304, 896), (2880, 2880)]
     for dtype, rows, sizes, norm in itertools.product(HALVES, (1, 128, 512), widths, (False, True)):
         yield from choose_tiles(gpu, ExpertsProblem(dtype, rows, 8, 128, *sizes, norm))
     yield from (chooser_variant(gpu, 8), chooser_variant(gpu, 512), gpu.manifest.only("group_pairs"))

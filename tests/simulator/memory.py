@@ -65,6 +65,15 @@ class GlobalMemory:
 _SEVERAL = 255
 
 
+def _differing(a, b):
+    """By byte. fp32 NaNs count as equal: lanes that add the same two in another order get another sign."""
+    differ = a != b
+    if a.shape[1] % 4 == 0 and differ.any():
+        first, second = (np.isnan(np.ascontiguousarray(side).view(np.float32)) for side in (a, b))
+        differ &= ~np.repeat(first & second, 4, axis=1)
+    return differ
+
+
 class Lds:
     """The LDS of several blocks.
 
@@ -111,9 +120,9 @@ class Lds:
         size = data.shape[1]
         at, me = self._locate(waves, addresses, size)
         used = self._by_others(self.readers, at, me) | self._by_others(self.writers, at, me)
-        if (used & (_gather(self.data, at, size) != data)).any():
+        if used.any() and (used & _differing(_gather(self.data, at, size), data)).any():
             raise Fault("LDS race: a wave overwrites what another read or wrote, with no barrier between them")
         _scatter(self.data, at, data)
-        if (_gather(self.data, at, size) != data).any():
+        if _differing(_gather(self.data, at, size), data).any():
             raise Fault("LDS race: two threads write different values to one address")
         self._mark(self.writers, at, me)

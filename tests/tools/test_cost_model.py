@@ -1,6 +1,7 @@
 """The scripts that collect timings and fit the cost model."""
 
 # ruff: noqa: F811
+import math
 from unittest import mock
 
 import pytest
@@ -28,7 +29,10 @@ def test_collected_timings_are_read_back(mi300, clock, monkeypatch, tmp_path):
 @pytest.mark.parametrize("held_out", [False, True])
 def test_the_default_choices_are_near_the_best_committed_timings(op, most, held_out):
     timed = records.read(records.FOLDER / f"NVIDIA-H200-{op}.jsonl")
-    assert records.mean_regret(record for record in timed if record.held_out == held_out) < most
+    # The timings reach 32 splits of attention, so they cannot judge a default that merges more.
+    judged = [r for r in timed if not (r.length and r.default().splits > 32 and math.isnan(r.regret()))]
+    assert len(timed) - len(judged) <= 2
+    assert records.mean_regret(record for record in judged if record.held_out == held_out) < most
 
 
 def test_a_fit_finds_the_constants_that_made_the_timings():

@@ -142,7 +142,8 @@ def test_a_tuned_split_of_integer_weights_is_held_to_the_cap(monkeypatch):
 
 
 def test_a_fused_forms_separate_launches_are_held_to_the_cap(clock, tune_step):
-    p = Problem("bf16", "bf16", "outer", 2, 2, 16384, True, parts=(1, 1), norm=True)
+    """No fused kernel takes this K."""
+    p = Problem("bf16", "bf16", "outer", 2, 2, 16392, True, parts=(1, 1), norm=True)
     for mib in (0, 1):
         tune_step(p._replace(m=1 + mib), workspace_mib=mib)
         assert any("gemm_skinny" in route.detail for route in clock.timed)

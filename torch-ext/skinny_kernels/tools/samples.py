@@ -175,11 +175,15 @@ class Gemm:
 class Decoding:
     """`decode_attention` after `length` tokens, with caches to be used in turn that have some spare room."""
 
+    @staticmethod
+    def capacity(length: int) -> int:
+        return length + length // 3
+
     def __init__(self, p: AttentionProblem, device: torch.device, length: int, copies: int) -> None:
         self.problem, generator = p, torch.Generator(device).manual_seed(0)
         heads = p.kv_heads * p.group, p.kv_heads, p.kv_heads
         self.qkv = [random(generator, p.dtype, p.batch, count, p.head_dim) for count in heads]
-        shape = copies, 2, p.batch, p.kv_heads, length + length // 3, p.head_dim
+        shape = copies, 2, p.batch, p.kv_heads, self.capacity(length), p.head_dim
         self.caches = [tuple(pair) for pair in random(generator, p.dtype, *shape)]
         angles = 3 * random(generator, p.dtype, 1, p.head_dim // 16 * 8).repeat(1, 2)
         self.angles, self.position = (angles.cos(), angles.sin()), torch.tensor([length], device=device)

@@ -12,8 +12,8 @@ from ...runtime.workspace import workspace_cap
 
 _UNSPLIT_SLOTS = 384  # up to here, more steps usually cost less than the launch that merges the splits
 _UNSPLIT_WIDE_SLOTS = 128
-_UNSPLIT_CANDIDATES = (32, 64, 128, 384, 768)
 _UNSPLIT_CROWDED_SLOTS = 1024
+_UNSPLIT_CANDIDATES = (32, 64, _UNSPLIT_WIDE_SLOTS, _UNSPLIT_SLOTS, 768, _UNSPLIT_CROWDED_SLOTS)
 _LEAST_FILL = 0.7  # of the compute units
 _EVEN_FILL = 0.85  # of the places for small blocks, in the mean over a grid's rounds
 

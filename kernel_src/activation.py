@@ -17,7 +17,7 @@ def silu(gate: gl.tensor, ARCH: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
-def silu_or_gelu(gate: gl.tensor, gelu: gl.tensor, ARCH: gl.constexpr) -> gl.tensor:
-    """GELU is the form with tanh, which is a sigmoid of twice the argument."""
+def silu_or_gelu(gate: gl.tensor, gelu: gl.tensor, ARCH: gl.constexpr, slope: gl.tensor = 1.0) -> gl.tensor:
+    """GELU is the form with tanh, which is a sigmoid of twice the argument. `slope` is that of SiLU's sigmoid."""
     cubic = gate * (1.5957691216057308 + 0.07135481627260025 * gate * gate)
-    return gate * sigmoid(gl.where(gelu != 0, cubic, gate), ARCH)
+    return gate * sigmoid(gl.where(gelu != 0, cubic, gate * slope), ARCH)

@@ -150,6 +150,16 @@ class Arch(ABC):
         """x * (weight + offset), rounded once, for words of two bf16 values. The offset is (0,), (1,) or ()."""
 
     @JitMethod
+    def weigh_fp16_pairs(self, x: gl.tensor, weight: gl.tensor) -> gl.tensor:
+        """x * weight, for words of two fp16 values."""
+        result = gl.zeros_like(x)
+        for shift in gl.static_range(0, 32, 16):
+            product = (x >> shift).to(gl.uint16).to(gl.float16, bitcast=True)
+            product *= (weight >> shift).to(gl.uint16).to(gl.float16, bitcast=True)
+            result |= product.to(gl.uint16, bitcast=True).to(gl.uint32) << shift
+        return result
+
+    @JitMethod
     def add_rounded(self, a: gl.tensor, b: gl.tensor, CASTS_TO_FP8: gl.constexpr) -> gl.tensor:
         """a + b in 16 bits, rounded as torch rounds it. CASTS_TO_FP8 says whether the kernel has such a cast."""
         return a + b

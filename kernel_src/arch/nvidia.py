@@ -229,6 +229,10 @@ class Nvidia(Arch):
         return gl.inline_asm_elementwise(ASM, "=r,r,r,r", [x, weight, addend], gl.uint32, True, 1)
 
     @JitMethod
+    def weigh_fp16_pairs(self, x: gl.tensor, weight: gl.tensor) -> gl.tensor:
+        return gl.inline_asm_elementwise("mul.rn.f16x2 $0, $1, $2;", "=r,r,r", [x, weight], gl.uint32, True, 1)
+
+    @JitMethod
     def clamp_for_fp8(self, y: gl.tensor) -> gl.tensor:
         return y  # the cast saturates by itself
 

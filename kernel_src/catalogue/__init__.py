@@ -9,6 +9,7 @@ from ..attention import decode_attention, merge_attention
 from ..bitserial.dense import bitserial_dense
 from ..bitserial.pack import bitserial_pack
 from ..delta import gated_delta_step
+from ..formats.float4 import dequantize_float4
 from ..formats.fp8 import dequantize
 from ..formats.integer import dequantize_packed
 from ..gemm.experts import gemm_experts
@@ -23,7 +24,7 @@ from ..targets import Target
 from ..toolchain.occupancy import register_cap
 from ..toolchain.recipe import Recipe
 from . import amd, nvidia
-from .tiles import GemmTile, RowTile, TileSet
+from .tiles import FLOAT4_GROUPS, GemmTile, RowTile, TileSet
 
 TILE_SETS = {"cdna": amd.CDNA, "cdna3": amd.CDNA3, "ampere": nvidia.AMPERE, "hopper": nvidia.HOPPER}
 HALVES = ("bf16", "fp16")
@@ -68,27 +69,36 @@ def _gemm(kernel: JITFunction, tile: GemmTile, **params: object) -> Recipe:
 
 
 def _packed_gemms(tiles: TileSet) -> Iterator[Recipe]:
-    """Sixteen formats share the budget, so most get two or three tiles."""
+    """Twenty formats share the budget, so most get two or three tiles."""
     for dtype in ("bf16", "fp16"):
         yield Recipe(dequantize_packed, 4, {"DTYPE": dtype, "ROWS": 16, "BLOCK": 512})
-        for bits in range(1, 9):
-            for t in tiles.packed(bits, dtype == "bf16"):
-                form = {"DTYPE": dtype, "WEIGHT": f"int{bits}", "GROUP": t.group, "NORM": t.norm}
+        yield Recipe(dequantize_float4, 4, {"DTYPE": dtype, "ROWS": 16, "BLOCK": 512})
+        listed = {f"int{bits}": tiles.packed(bits, dtype == "bf16") for bits in range(1, 9)}
+        for weight, group in FLOAT4_GROUPS.items():
+            listed[weight] = [tile._replace(group=group) for tile in tiles.float4[: None if dtype == "bf16" else 2]]
+        for weight, own in listed.items():
+            for t in own:
+                form = {"DTYPE": dtype, "WEIGHT": weight, "GROUP": t.group, "NORM": t.norm}
                 sizes = {"BLOCK_M": t.block_m, "BLOCK_N": t.block_n, "DEPTH": t.depth}
                 yield Recipe(gemm_packed, t.warps, form | sizes, register_cap(t.warps, t.fit))
 
 
 def _experts(tiles: TileSet, lanes: int) -> Iterator[Recipe]:
-    """Only the lowest tiles fold the norm: with more rows, its own launch hardly counts."""
+    """Only the lowest 16-bit tiles fold the norm: with more rows, its own launch hardly counts."""
+    usual = {"fp8": 128, "int4": 128, **FLOAT4_GROUPS}  # formats, with their groups
     yield from (Recipe(choose_experts, 1, {"EXPERTS": count, "ALIGNED": False}) for count in (128, 512))
     yield Recipe(group_pairs, 256 // lanes, {"PAIRS": 4096, "ALIGNED": False}, one_block=True)
     for dtype in HALVES:
         yield Recipe(sum_experts, 128 // lanes, {"DTYPE": dtype, "BLOCK": 128, "ALIGNED": False})
-        for gated, listed in zip((False, True), tiles.experts, strict=True):
-            for tile in listed:
-                folds = gated and dtype == "bf16" and tile.block_m == listed[0].block_m
-                for norm in (True, False) if folds else (False,):
-                    yield _gemm(gemm_experts, tile, DTYPE=dtype, WEIGHT=dtype, NORM=norm, GATED=gated)
+        for tile in tiles.experts.plain:
+            folds = dtype == "bf16" and tile.block_m == tiles.experts.plain[0].block_m and tile.block_n > 16
+            for norm in (True, False) if folds else (False,):
+                yield _gemm(gemm_experts, tile, DTYPE=dtype, WEIGHT=dtype, GROUP=0, NORM=norm)
+        for weight, group in (usual | {f"int{bits}": 32 for bits in range(1, 9)}).items():
+            yield _gemm(gemm_experts, tiles.experts.quantised, DTYPE=dtype, WEIGHT=weight, GROUP=group, NORM=False)
+        for tile, (weight, group) in itertools.product(tiles.experts.usual if dtype == "bf16" else (), usual.items()):
+            tile = tile._replace(depth=1) if weight == "fp8" else tile  # whose step has twice the bytes
+            yield _gemm(gemm_experts, tile, DTYPE=dtype, WEIGHT=weight, GROUP=group, NORM=False)
 
 
 def _attention(tiles: TileSet, lanes: int) -> Iterator[Recipe]:

@@ -5,7 +5,7 @@ There is no staged loop: a compute unit has far more registers than LDS, so the 
 
 from collections.abc import Iterator
 
-from .tiles import AttentionTile, BitserialTile, FusedTiles, GemmTile, PackedTile, TileSet, direct
+from .tiles import AttentionTile, BitserialTile, ExpertsTiles, FusedTiles, GemmTile, PackedTile, TileSet, direct
 
 _COMMON = [
     direct(16, 16, warps=4, depth=2),
@@ -34,7 +34,9 @@ _FUSED = FusedTiles(
     [direct(16, 32, warps=4, depth=2), direct(16, 32, warps=8, depth=2)],
 )
 _FUSED_SHALLOW = _FUSED._replace(plain=[_FUSED.plain[0], direct(16, 32, warps=8)])  # the deeper one spills with a norm
-_EXPERTS = [direct(16, 32, warps=4, depth=2), direct(32, 64, warps=4)]
+_EXPERTS = ExpertsTiles(
+    [direct(16, 32, warps=4, depth=2), direct(32, 64, warps=4)], direct(16, 32, warps=4, depth=2), []
+)
 
 
 def _packed(bits: int, bf16: bool) -> Iterator[PackedTile]:
@@ -55,7 +57,8 @@ CDNA = TileSet(
         ("fp16", "fp8"): _FUSED,
     },
     packed=_packed,
-    experts=FusedTiles(_EXPERTS, _EXPERTS),
+    float4=[PackedTile(16, 8, 2, block_n=16), PackedTile(16, 4, 2)],
+    experts=_EXPERTS,
     # A narrower head would not fill a wave's 16-byte loads.
     attention=[
         AttentionTile(16, 128, 16, warps=4),

@@ -3,7 +3,17 @@
 import functools
 from collections.abc import Iterator
 
-from .tiles import AttentionTile, BitserialTile, FusedTiles, GemmTile, PackedTile, RowTile, TileSet, direct
+from .tiles import (
+    AttentionTile,
+    BitserialTile,
+    ExpertsTiles,
+    FusedTiles,
+    GemmTile,
+    PackedTile,
+    RowTile,
+    TileSet,
+    direct,
+)
 
 
 def early(block_n: int, *, warps: int, slice_bytes: int = 128, fit: int | None = None) -> GemmTile:
@@ -94,13 +104,17 @@ _FUSED = {
     ),
     ("fp16", "fp8"): FusedTiles([direct(8, 16, warps=8)], _SWIGLU_FP8),
 }
-_EXPERTS_TILES = [
-    direct(8, 32, warps=4),
-    direct(8, 32, warps=4, slice_bytes=256),
+_EXPERTS = ExpertsTiles(
+    [
+        direct(8, 32, warps=4),
+        direct(8, 32, warps=4, slice_bytes=256),
+        direct(16, 32, warps=4),
+        direct(32, 64, warps=4),
+        direct(8, 16, warps=8, slice_bytes=256),
+    ],
     direct(16, 32, warps=4),
-    direct(32, 64, warps=4),
-]
-_EXPERTS = FusedTiles([*_EXPERTS_TILES, direct(8, 16, warps=8, slice_bytes=256)], _EXPERTS_TILES)
+    [direct(8, 32, warps=4, depth=2)],
+)
 _ATTENTION = [
     AttentionTile(8, 64, 16, warps=8),
     AttentionTile(8, 64, 16, warps=4, fit=3),
@@ -131,6 +145,7 @@ AMPERE = TileSet(
     gemm=_AMPERE_GEMM,
     fused=_FUSED,
     packed=_packed,
+    float4=[PackedTile(8, 8, 1, 2), PackedTile(16, 8, 1), PackedTile(8, 4, 2), PackedTile(8, 16, 1, 1, block_n=16)],
     experts=_EXPERTS,
     attention=[*_ATTENTION, AttentionTile(8, 256, 16, warps=8, caps=True, parts=2)],
     bitserial=[

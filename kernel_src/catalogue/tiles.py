@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+FLOAT4_GROUPS = {"mxfp4": 32, "nvfp4": 16}
+
 
 class GemmTile(NamedTuple):
     loop: str
@@ -65,6 +67,14 @@ class FusedTiles(NamedTuple):
     swiglu: list[GemmTile]  # these take 16 rows of each weight
 
 
+class ExpertsTiles(NamedTuple):
+    """A tile of 16 rows of the weight cannot take gate and up. A quantised warp's slice is always 128 columns."""
+
+    plain: list[GemmTile]
+    quantised: GemmTile  # for every format and size of group. `plain` has its height too, for mixed formats.
+    usual: list[GemmTile]  # for bf16 x and the formats that most checkpoints have
+
+
 class TileSet(NamedTuple):
     """Every tile that a target gets, but for FP8 ones where it has no FP8.
 
@@ -79,7 +89,8 @@ class TileSet(NamedTuple):
     gemm: dict[str, list[GemmTile]]
     fused: dict[tuple[str, str], FusedTiles]  # by x's type and the weight's
     packed: Callable[[int, bool], Iterable[PackedTile]]  # of the weight's bits, and whether x is bf16
-    experts: FusedTiles  # a height needs a tile of each kind
+    float4: list[PackedTile]  # fp16 x gets the first two
+    experts: ExpertsTiles
     attention: list[AttentionTile]
     bitserial: list[BitserialTile]
     piece_threads: int  # for an elementwise block of 1,024 elements

@@ -9,6 +9,7 @@ from triton.experimental.gluon import language as gl
 from ..arch import Arch
 from .base import WeightCodec
 from .dense import DenseCodec
+from .float4 import Float4Codec
 from .fp8 import Fp8Codec
 from .integer import IntegerCodec
 
@@ -17,6 +18,8 @@ _CODECS: dict[str, type[WeightCodec]] = {
     "bf16": DenseCodec,
     "fp16": DenseCodec,
     "fp8": Fp8Codec,
+    "mxfp4": Float4Codec,
+    "nvfp4": Float4Codec,
     **{f"int{bits}": IntegerCodec for bits in range(1, 9)},
 }
 

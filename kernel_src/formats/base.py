@@ -69,7 +69,7 @@ class WeightCodec(ABC):
         """acc + w @ x, for what `load` gave, and (warps, words, rows) of x."""
 
     @JitMethod
-    def load_factors(self, work: gl.tuple, k: gl.tensor, acc: gl.tensor) -> gl.tuple:
+    def load_factors(self, work: gl.tuple, second: gl.tuple, k: gl.tensor, acc: gl.tensor) -> gl.tuple:
         """Start loading any scales by which the loop must multiply the products of the step at column `k`."""
         return ()
 

@@ -27,8 +27,8 @@ class Fp8Codec(DenseCodec):
         return self.arch.mma_fp8(w, x, acc, self.x_dtype)
 
     @JitMethod
-    def load_factors(self, work: gl.tuple, k: gl.tensor, acc: gl.tensor) -> gl.tuple:
-        """With block scales, a warp's slice of a step is one block."""
+    def load_factors(self, work: gl.tuple, second: gl.tuple, k: gl.tensor, acc: gl.tensor) -> gl.tuple:
+        """With block scales, a warp's slice of a step is one block. A second weight has the first one's scales."""
         ARCH: gl.constexpr = self.arch
         ACC: gl.constexpr = acc.type.layout
         factors = ()
@@ -38,6 +38,9 @@ class Fp8Codec(DenseCodec):
                 row = work.x.first_row + gl.minimum(axis(acc.shape[2], 2, ACC), work.x.rows - 1)
                 factors += (load_block_scale(work.x_scales, row, work.first_k + k, k < work.columns, ARCH),)
             row = work.weight.first_row + gl.minimum(axis(acc.shape[1], 1, ACC), work.weight.rows - 1)
+            if len(second) > 0:
+                below = axis(acc.shape[1], 1, ACC) - acc.shape[1] // 2
+                row = gl.where(below < 0, row, second.weight.first_row + gl.minimum(below, second.weight.rows - 1))
             factors += (load_block_scale(work.weight_scales, row, work.first_k + k, k < work.columns, ARCH),)
         return factors
 

@@ -12,9 +12,8 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from .. import abi
-from ..layouts import axis, halve, stack_rows, unzip
+from ..layouts import axis, halve, stack_rows
 from ..methods import JitMethod
-from .base import WeightCodec
 from .dense import multiply_words
 from .integer_staged import shrinking, unpack_unit
 from .integer_words import (
@@ -30,14 +29,7 @@ from .integer_words import (
     tile_strides,
     unpack_run,
 )
-
-
-@gluon.jit
-def _stack(tiles: gl.tuple) -> gl.tensor:
-    if len(tiles) == 1:
-        return tiles[0]
-    else:
-        return stack_rows(_stack(tiles[: len(tiles) // 2]), _stack(tiles[len(tiles) // 2 :]))
+from .tiled import TiledCodec, runs_of, stack_tiles, units_to_dequantize
 
 
 @gluon.jit
@@ -55,31 +47,12 @@ def _sum_factors(BITS: gl.constexpr, DTYPE: gl.constexpr, TOGETHER: gl.constexpr
     return interleave(pairs)
 
 
-class IntegerCodec(WeightCodec):
-    """`group` is 128; or 32, which serves every size of group. An Operand's `rows` and `stride` count tiles."""
-
-    tile_rows = 16
-    unpacks = True
+class IntegerCodec(TiledCodec):
+    """`group` is 128; or 32, which serves every size of group."""
 
     @property
     def bits(self) -> int:
         return int(self.weight.removeprefix("int"))
-
-    @property
-    def x_k_width(self) -> int:
-        return self.arch.k_width
-
-    @JitMethod
-    def sources(
-        self, weight: gl.tuple, scales: gl.tuple, ROWS: gl.constexpr, SLICE: gl.constexpr, ACC: gl.constexpr
-    ) -> gl.tuple:
-        """The first word and the GroupPointer of each tile. Tiles past the end repeat the last one."""
-        tiles = ((weight.first, scales),)
-        for i in gl.static_range(1, ROWS // 16):
-            tile = gl.minimum(i, weight.rows - 1)
-            own = GroupPointer(scales.first + tile * scales.stride, scales.stride, scales.shift)
-            tiles += ((weight.first + tile * weight.stride, own),)
-        return tiles
 
     @JitMethod
     def load(self, sources: gl.tuple, k: gl.tensor, end: gl.tensor, ACC: gl.constexpr) -> gl.tuple:
@@ -99,10 +72,7 @@ class IntegerCodec(WeightCodec):
         ROWS: gl.constexpr = x.shape[2]
         BITS: gl.constexpr = self.bits
         RUNS: gl.constexpr = self.group // 32
-        runs = unzip(x.reshape(WARPS, 4, 16, ROWS).permute(0, 3, 2, 1).reshape(WARPS, ROWS, 64), 4)
-        xs = ()
-        for run in gl.static_range(4):
-            xs += (ARCH.run_as_operand(runs[run], 1, ACC),)
+        xs = runs_of(x, ACC, ARCH)
         # Below 4 bits the loop is bound by its instructions, so two pairs of values share one shift. Their offsets then
         # differ, and x must also be summed with those. That is free only where a lane holds two rows of the sums.
         TOGETHER: gl.constexpr = 2 if BITS <= 3 and ARCH.pairs_sum_rows else 1
@@ -126,7 +96,7 @@ class IntegerCodec(WeightCodec):
                     products -= offsets
                 scale, shift = scale_and_shift(tiles[i][1][group], offset(BITS, DTYPE) * (TOGETHER == 1), ARCH)
                 terms += (scale * (products + shift * sums),)
-            acc += gl.convert_layout(_stack(terms), ACC, assert_trivial=True)
+            acc += gl.convert_layout(stack_tiles(terms), ACC, assert_trivial=True)
         return acc
 
     @JitMethod
@@ -168,11 +138,8 @@ def dequantize_packed(
 ) -> None:
     """Rows of the weight in 16 bits, for torch's GEMM. `first_row` starts a tile, and each warp takes a unit."""
     ARCH.release_next_kernel()
-    gl.static_assert(ROWS == 16 and 128 * gl.num_warps() == BLOCK)
     LAYOUT: gl.constexpr = ARCH.lane_layout(gl.num_warps(), 8)
-    tile, k = (first_row >> 4) + gl.program_id(0), gl.program_id(1) * BLOCK
-    row = gl.program_id(0) * ROWS + axis(ROWS, 1, LAYOUT)
-    column = k + axis(gl.num_warps(), 0, LAYOUT) * 128 + axis(32, 2, LAYOUT)
+    tile, k, row, column = units_to_dequantize(first_row, ROWS, BLOCK, LAYOUT)
     destination = out.to(gl.pointer_type(DTYPE)) + row * width + column
     stride, group_stride = tile_strides(width, group_shift, bits)
     ARCH.wait_for_earlier_kernels()

@@ -154,7 +154,7 @@ def direct_loop(
             ws += (CODEC.load(w_sources, last + i * STEP, end, ACC),)
             norm_ws += (_load_norm_weight(norm_source, last + i * STEP, end, ARCH),)
         xs += (load_step(x_source, last + i * STEP, end, X_BITS, ARCH),)
-        factors += (CODEC.load_factors(work, last + i * STEP, accs[0]),)
+        factors += (CODEC.load_factors(work, second, last + i * STEP, accs[0]),)
         ARCH.keep_order()
 
     SUM: gl.constexpr = gl.BlockedLayout([WARPS, 1, 1], [1, 16, ARCH.warp_size // 16], [1, 1, WARPS], [1, 2, 0])
@@ -179,7 +179,7 @@ def direct_loop(
             fresh = CODEC.load(w_sources, k + i * STEP, None, ACC)
             norm_ws += (_load_norm_weight(norm_source, k + i * STEP, None, ARCH),)
             xs += (load_step(x_source, k + i * STEP, None, X_BITS, ARCH),)
-            factors += (CODEC.load_factors(work, k + i * STEP, accs[0]),)
+            factors += (CODEC.load_factors(work, second, k + i * STEP, accs[0]),)
             ws += (ARCH.widen_weights(fresh, CODEC.x_dtype) if EARLY else fresh,)
             ARCH.keep_order()
             if PACED:

@@ -10,12 +10,11 @@ from triton.experimental.gluon import language as gl
 from .. import abi
 from ..activation import silu_or_gelu
 from ..formats import codec_for
-from ..formats.integer_words import GroupPointer
 from ..formats.scales import ScalePointer
 from .direct import direct_loop
 from .epilogue import Epilogue, store_result
 from .norm import FoldedNorm
-from .work import BlockWork, Operand, SecondWeight
+from .work import BlockWork, Operand, SecondWeight, tiles_from
 
 
 @gluon.jit
@@ -114,17 +113,6 @@ def gemm_fused(
 
 
 @gluon.jit
-def _share(part: gl.tuple, first_n: gl.tensor, strides: gl.tuple, ROWS: gl.constexpr) -> gl.tuple:
-    """A weight's Operand and GroupPointer from row `first_n` on. Past its end they repeat its last tile."""
-    weight, groups, n = part[0], part[1], part[4]
-    stride, group_stride, group_shift = strides
-    last = (n - 1) >> 4
-    tile = gl.minimum(first_n >> 4, last)
-    rows = Operand(weight + tile * stride, stride, first_n, gl.minimum(last - tile + 1, ROWS // 16))
-    return rows, GroupPointer(groups + tile * group_stride, group_stride, group_shift)
-
-
-@gluon.jit
 def gemm_packed(
     x: abi.Pointer16,
     norm_weight: abi.Pointer16,
@@ -169,7 +157,7 @@ def gemm_packed(
     BLOCK_N: gl.constexpr,
     DEPTH: gl.constexpr,
 ) -> None:
-    """For integer weights: out_i = h @ weight_i.T + bias_i, or out_i += that, on a grid of (N tiles, M tiles).
+    """For weights in tiles: out_i = h @ weight_i.T + bias_i, or out_i += that, on a grid of (N tiles, M tiles).
 
     h is x, or with NORM its RMSNorm, which has no offset: unpacking leaves no time for one. Weight i's blocks start at
     `first_tile_i`. The strides of the weights' values and groups are in bytes, from one tile of 16 rows to the next.
@@ -190,7 +178,7 @@ def gemm_packed(
     part = _pick_weight(index, parts, (first_tile_1, first_tile_2))
     _, _, bias, out, n, own_index = part
     first_n = own_index * (BLOCK_N >> swiglu)
-    rows, groups = _share(part, first_n, strides, max(16, BLOCK_N // 2))
+    rows, groups = tiles_from(part[0], part[1], n, first_n, strides, max(16, BLOCK_N // 2))
     x_rows = Operand(x + first_m * x_stride, x_stride, first_m, m - first_m)
     work = BlockWork(x_rows, rows, 0, k, static_weight, index < first_wave, (), groups)
     epilogue = Epilogue(out, n.to(gl.int64), out_kind, (accumulate, multiplier), bias, bias_kind, (), (), m, n, ())
@@ -199,7 +187,9 @@ def gemm_packed(
         norm = FoldedNorm(Operand(norm_weight, 0, 0, 1), eps, ())
     if BLOCK_N > 16:
         part = _either(swiglu != 0, part, (weight_1, groups_1, bias_1, out, n, own_index))
-        rows, groups = _share(part, first_n + (1 - swiglu) * (BLOCK_N // 2), strides, BLOCK_N // 2)
+        rows, groups = tiles_from(
+            part[0], part[1], part[4], first_n + (1 - swiglu) * (BLOCK_N // 2), strides, BLOCK_N // 2
+        )
         second_epilogue = Epilogue(out, n, (), (), part[2], bias_kind, (), (), m, n, ())
         second = SecondWeight(rows, groups, second_epilogue)
     ys, row, column = direct_loop(work, epilogue, norm, second, CODEC, BLOCK_M, BLOCK_N, 128, DEPTH, "direct")

@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
+
+from ..formats.integer_words import GroupPointer
 
 
 class Operand(NamedTuple):
@@ -41,3 +44,15 @@ class SecondWeight(NamedTuple):
     weight: Operand
     weight_scales: gl.tuple
     epilogue: gl.tuple
+
+
+@gluon.jit
+def tiles_from(
+    weight: gl.tensor, groups: gl.tensor, n: gl.tensor, first_n: gl.tensor, strides: gl.tuple, ROWS: gl.constexpr
+) -> gl.tuple:
+    """The Operand and GroupPointer of a weight in tiles, from row `first_n` on. Past `n` they repeat its last tile."""
+    stride, group_stride, group_shift = strides
+    last = (n - 1) >> 4
+    tile = gl.minimum(first_n >> 4, last)
+    rows = Operand(weight + tile * stride, stride, first_n, gl.minimum(last - tile + 1, ROWS // 16))
+    return rows, GroupPointer(groups + tile * group_stride, group_stride, group_shift)

@@ -112,7 +112,7 @@ def _wide_loads(recipe: Recipe, target: Target, compiled: CompiledKernel) -> Ite
 def _streamed_weights(recipe: Recipe, target: Target, compiled: CompiledKernel) -> Iterator[str]:
     """A weight is read once, and must not push x out of the caches."""
     if _is_gemm(recipe):
-        packed = recipe.kernel.__name__ == "gemm_packed"  # whose threads have as few words as the weight has bits
+        packed = recipe.params["WEIGHT"].startswith("int")  # a thread then has as few words as a value has bits
         lines = _instructions(compiled, r"(?:global|buffer)_load_dword\w*" if packed else _WIDE_LOAD)
         found = sum(bool(re.search(r" (nt|slc)\b", line)) for line in lines)
         weights = [load for load in loads(compiled) if load.of_weight]

@@ -15,7 +15,8 @@ def _bytes_in_flight(recipe: Recipe, compiled: CompiledKernel) -> int:
     p = recipe.params
     if "BLOCK_M" in p:
         slices = 16 * recipe.warps if p.get("LOOP") == "staged" else recipe.warps * p["BLOCK_N"]
-        return slices * (p.get("SLICE_BYTES") or 16 * int(p["WEIGHT"].removeprefix("int"))) * p["DEPTH"]
+        in_tiles = p["WEIGHT"] not in ("bf16", "fp16", "fp8")  # the name then ends with the bits of a value
+        return slices * (16 * int(p["WEIGHT"][-1]) if in_tiles else p["SLICE_BYTES"]) * p["DEPTH"]
     if "SLOTS" in p:
         return recipe.warps * p["SLOTS"] * p["WIDTH"] * 4
     if "OP" in p:

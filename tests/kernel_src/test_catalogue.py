@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from kernel_src.targets import TARGETS
+from skinny_kernels.formats import TILED
 from skinny_kernels.ops.attention import choice as attention
 from skinny_kernels.ops.attention.rope import rotation_variant
 from skinny_kernels.ops.bitserial.choice import choose_tiling
@@ -54,14 +55,21 @@ def others(gpu):
         yield from choose_kernels(gpu.manifest, samples, 32000)
     yield gpu.manifest.only("sum_splits")
     yield from (gpu.manifest.only("bitserial_pack", aligned=aligned) for aligned in (False, True))
-    for kernel in ("gated_delta_step", "dequantize_packed", "dequantize")[: 3 if gpu.manifest.fp8 else 2]:
+    for kernel in (
+        "gated_delta_step",
+        "dequantize_packed",
+        "dequantize_float4",
+        *["dequantize"] * bool(gpu.manifest.fp8),
+    ):
         yield from (gpu.manifest.only(kernel, dtype=dtype) for dtype in HALVES)
 
 
 def experts(gpu):
     widths = [(2048, 768), (4096, 14336), (2048, 512), (1024, 256), (1280, 896), (2304, 896), (2880, 2880)]
     for dtype, rows, sizes, norm in itertools.product(HALVES, (1, 128, 512), widths, (False, True)):
-        yield from choose_tiles(gpu, ExpertsProblem(dtype, rows, 8, 128, *sizes, norm))
+        kinds = [(dtype, 0), *((name, size) for name, format in TILED.items() for size in format.group_sizes)]
+        for kind in kinds + [("fp8", 128)] * bool(gpu.manifest.fp8):
+            yield from choose_tiles(gpu, ExpertsProblem(dtype, rows, 8, 128, *sizes, norm, (kind, kind)))
     yield from (chooser_variant(gpu, 8), chooser_variant(gpu, 512), gpu.manifest.only("group_pairs"))
     yield from (gpu.manifest.only("sum_experts", dtype=dtype) for dtype in HALVES)
 

@@ -9,7 +9,7 @@ from torch import nn
 
 import skinny_kernels as sk
 from skinny_kernels import layers
-from skinny_kernels.models.quantize.integer_linear import IntegerLinear
+from skinny_kernels.models.quantize.tiled_linear import TiledLinear
 
 from ..simulator.posing import pose_as
 from .decoding import ALL, continued, generate, read, step_by_step
@@ -35,7 +35,7 @@ def shuffle_columns(model, names):
     """Make these layers act-order, all in one order."""
     columns = torch.randperm(model.get_submodule(names[0]).in_features, device=model.device).int()
     for layer in map(model.get_submodule, names):
-        IntegerLinear.convert(layer, layer.operands()[0], columns.clone())
+        TiledLinear.convert(layer, layer.operands()[0], columns.clone())
 
 
 def act_order(model):

@@ -1,18 +1,20 @@
 """`route` and `experts`."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from transformers import DeepseekV3Config, Qwen3MoeConfig
+from transformers import DeepseekV3Config, GptOssConfig, Qwen3MoeConfig
 from transformers.models.deepseek_v3.modeling_deepseek_v3 import DeepseekV3TopkRouter
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
 from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts, Qwen3MoeTopKRouter
 
 import skinny_kernels as sk
 from skinny_kernels.runtime import plans
-from skinny_kernels.tools.experts_cases import choice_error, error, make
+from skinny_kernels.tools.experts_cases import choice_error, error, exact, make
 
 from ..simulator.posing import pose_as
 from ..support import bits, halves, laid_out, layouts, paths, randn
@@ -30,9 +32,67 @@ SMALL = 5, 2, 6, 64, 24
 )
 def test_against_fp64(device, guarded, dtype, rows, choice, widths, with_options, layout):
     arguments = make(device, dtype, (rows, *choice, *widths), with_options)
-    for name in arguments.keys() & {"x", "indices", "shares", "norm_weight", "shared", "shared_gate", "residual"}:
+    for name in arguments.keys() & {
+        "x",
+        "indices",
+        "shares",
+        "norm_weight",
+        "shared",
+        "shared_gate",
+        "residual",
+        "down_bias",
+    }:
         arguments[name] = laid_out(arguments[name], layout)
     assert error(arguments) <= 1
+
+
+@given(
+    st.sampled_from(["bf16", "fp16"]),
+    st.sampled_from(["fp8", "fp8-blocks", "int2", "int4", "int8", "mxfp4", "nvfp4"]),
+    st.sampled_from([32, 128]),
+    st.sampled_from([1, 2, 19]),
+    st.sampled_from([(16, 16), (80, 48), (128, 64), (16, 656)]),
+    st.booleans(),
+)
+def test_quantised_stacks_against_fp64(gpu, fp8, guarded, dtype, format, group_size, rows, widths, with_options):
+    widths = (128, 192) if format == "fp8-blocks" else widths
+    assert error(make(gpu, dtype, (rows, 2, 3, *widths), with_options, format, group_size)) <= 1
+
+
+@pytest.mark.parametrize("format", ["fp8", "int3", "mxfp4", "nvfp4"])
+@pytest.mark.parametrize("inner", [32, 12])
+def test_a_quantised_stack_means_its_real_values(gpu, fp8, may_fall_back, format, inner):
+    """With 12, tiles hold rows of several experts, and no kernel can read them."""
+    arguments = make(gpu, "bf16", (5, 2, 3, 64, inner))
+    stack = sk.quantize_weight(arguments["gate_up"], format)
+    assert torch.equal(stack.dequantize()[1], sk.quantize_weight(arguments["gate_up"][1], format).dequantize())
+    expected = exact(arguments | {"gate_up": stack.dequantize()})
+    with sk.record_paths() as routes:
+        assert (sk.experts(**arguments | {"gate_up": stack}) - expected).norm() < 0.01 * expected.norm()
+    assert paths(routes) == {"kernel" if inner == 32 else "fallback"}
+
+
+def test_the_clamped_gate_is_gpt_osss(device):
+    stock = GptOssExperts(GptOssConfig(hidden_size=64, intermediate_size=24, num_local_experts=6)).to(device)
+    arguments = make(device, "bf16", SMALL, True)
+    arguments["x"] *= 6
+    own = {name: arguments[name] for name in ("x", "gate_up", "down", "indices", "shares", "gate_up_bias", "down_bias")}
+    alternating = torch.arange(48, device=device).view(2, 24).T.flatten()
+    stock.gate_up_proj.data, stock.down_proj.data = own["gate_up"][:, alternating].mT.float(), own["down"].mT.float()
+    stock.gate_up_proj_bias.data = own["gate_up_bias"][:, alternating].float()
+    stock.down_proj_bias.data = own["down_bias"].float()
+    expected = GptOssExperts.forward.__wrapped__(stock, own["x"].float(), own["indices"], own["shares"])
+    assert (sk.experts(**own, limit=7.0, slope=1.702, up_offset=1.0) - expected).norm() < 0.01 * expected.norm()
+
+
+def test_a_stack_that_is_not_whole_is_refused(gpu):
+    arguments = make(gpu, "bf16", (5, 2, 3, 64, 32), format="mxfp4")
+    down = arguments["down"]
+    for spoiled in (replace(down, data=down.data[1:]), replace(down, shape=(192, 32)), replace(down, format="nvfp4")):
+        with pytest.raises(ValueError, match=r"^down "):
+            sk.experts(**arguments | {"down": spoiled})
+    with pytest.raises(ValueError, match=r"^weight is a stack"):
+        sk.linear(arguments["x"], arguments["gate_up"])
 
 
 @pytest.mark.parametrize("routing", ["one for all", "one each", "twice in a row"])
@@ -165,17 +225,18 @@ def mixture(x, router, gate_up, down, residual):
     return sk.experts(x, gate_up, down, *chosen), sk.experts(x, gate_up, down, *chosen, residual=residual)
 
 
-def mixture_inputs(device, rows):
-    x, gate_up, down = list(make(device, "bf16", (rows, *SMALL[1:])).values())[:3]
-    return x, gate_up[:, 0].clone(), gate_up, down, x.clone()
+def mixture_inputs(device, rows, format=None):
+    x, gate_up, down = list(make(device, "bf16", (rows, 2, 6, 64, 32)).values())[:3]
+    return x, gate_up[:, 0].clone(), gate_up, sk.quantize_weight(down, format) if format else down, x.clone()
 
 
 @pytest.mark.slow
-def test_compiled_equals_eager(gpu):
+@pytest.mark.parametrize("format", [None, "mxfp4"])
+def test_compiled_equals_eager(gpu, format):
     torch.compiler.reset()
     compiled = torch.compile(mixture, fullgraph=True, backend="inductor" if gpu.type == "cuda" else "aot_eager")
     for rows in (1, 5, 7):
-        assert all(map(torch.equal, compiled(*mixture_inputs(gpu, rows)), mixture(*mixture_inputs(gpu, rows))))
+        assert all(map(torch.equal, *(each(*mixture_inputs(gpu, rows, format)) for each in (compiled, mixture))))
 
 
 def test_gradients_of_a_block_in_place(gpu, may_fall_back):
@@ -204,6 +265,8 @@ def test_gradients(gpu, may_fall_back):
         ("indices", lambda t: t[1:]),
         ("shares", lambda t: t[:, :1]),
         ("shared_gate", lambda t: t[:, 0]),
+        ("down_bias", lambda t: t[0]),
+        ("limit", lambda t: "7"),
         ("activation", lambda t: "relu"),
         ("residual", lambda t: t[:1].expand(t.shape)),
     ],
@@ -212,7 +275,7 @@ def test_errors_name_the_argument(gpu, name, spoil):
     arguments = make(gpu, "bf16", SMALL, True)
     before = arguments["residual"].clone()
     with pytest.raises((TypeError, ValueError), match=f"^{name} "):
-        sk.experts(**arguments | {name: spoil(arguments[name])})
+        sk.experts(**arguments | {name: spoil(arguments.get(name))})
     assert torch.equal(arguments["residual"], before)
 
 

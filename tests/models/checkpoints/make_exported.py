@@ -4,9 +4,10 @@ Each file holds the layer's tensors, a sample of the packer's own dequantised we
 that the packer wrote. To write a project's files again:
 
     pip install --target FOLDER amd-quark==0.13    # or another requirement in EXPORTS; then delete FOLDER/torch*
-    PYTHONPATH=FOLDER python tests/models/checkpoints/make_exported.py amd-quark==0.13
+    PYTHONPATH=FOLDER python tests/models/checkpoints/make_exported.py amd-quark==0.13 [NAME ...]
 
-They ran on a CPU, with torch 2.13.0 and transformers 5.27.1.
+They ran on a CPU, with transformers 5.27.1 and torch 2.13.0, or 2.16.0 for 4-bit floats. That has no
+`torch.jit.script`, which ModelOpt needs, so it was set to a function that returns its argument.
 """
 
 import copy
@@ -71,11 +72,16 @@ def by_quark(dtype, covers, model, folder, pack_method="reorder", outputs=False,
 def by_modelopt(recipe, model, folder):
     from modelopt.torch import quantization
     from modelopt.torch.export import export_hf_checkpoint
+    from modelopt.torch.quantization.qtensor import NVFP4QTensor
 
     model.config.architectures = [type(model).__name__]
     quantization.quantize(model, getattr(quantization, recipe), lambda model: model(TOKENS))
     layer = model.get_submodule(LAYER)
-    real = layer.weight_quantizer(layer.weight).clone()
+    if "NVFP4" in recipe:  # whose quantiser needs a GPU
+        packed, scale, factor = NVFP4QTensor.quantize(layer.weight, 16)
+        real = packed.dequantize(scale=scale, double_scale=factor, block_sizes={-1: 16})
+    else:
+        real = layer.weight_quantizer(layer.weight).clone()
     export_hf_checkpoint(model, export_dir=folder)
     return real
 
@@ -94,7 +100,7 @@ def by_autoround(format, model, folder, **scheme):
 def by_compressor(model, folder, format="int-quantized", **weights):
     from compressed_tensors import ModelCompressor
     from compressed_tensors import quantization as q
-    from compressed_tensors.quantization.utils import calculate_qparams
+    from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     arguments = q.QuantizationArgs(**weights)
     attention = q.QuantizationScheme(targets=["LlamaAttention"], input_activations=q.QuantizationArgs(type="float"))
@@ -102,8 +108,10 @@ def by_compressor(model, folder, format="int-quantized", **weights):
     q.apply_quantization_config(model, q.QuantizationConfig(config_groups=groups))
     layer = model.get_submodule(LAYER)
     ends = layer.weight.reshape(len(layer.weight_scale), layer.weight_scale[0].numel(), -1).aminmax(dim=2)
+    if (overall := getattr(layer, "weight_global_scale", None)) is not None:
+        overall.copy_(generate_gparam(*layer.weight.aminmax()))
     for own, fitted in zip(
-        (layer.weight_scale, layer.weight_zero_point), calculate_qparams(*ends, arguments), strict=True
+        (layer.weight_scale, layer.weight_zero_point), calculate_qparams(*ends, arguments, overall), strict=True
     ):
         own.copy_(fitted.view(own.shape))
     compressor = ModelCompressor.from_pretrained_model(model)
@@ -112,6 +120,10 @@ def by_compressor(model, folder, format="int-quantized", **weights):
     compressor.update_config(folder)
     compressor.decompress_model(twin := copy.deepcopy(model))
     return twin.get_submodule(LAYER).weight
+
+
+def floats_by_compressor(format, **weights):
+    return partial(by_compressor, format=f"{format}-pack-quantized", type="float", num_bits=4, **weights)
 
 
 SMALL, BLOCKS = (64, 96), (128, 256)
@@ -132,11 +144,22 @@ EXPORTS = {
     "modelopt-fp8": (MODELOPT, partial(by_modelopt, "FP8_DEFAULT_CFG"), SMALL),
     "modelopt-fp8-channel": (MODELOPT, partial(by_modelopt, "FP8_PER_CHANNEL_PER_TOKEN_CFG"), SMALL),
     "modelopt-fp8-block": (MODELOPT, partial(by_modelopt, "FP8_2D_BLOCKWISE_WEIGHT_ONLY_CFG"), BLOCKS),
+    "modelopt-nvfp4": (MODELOPT, partial(by_modelopt, "NVFP4_DEFAULT_CFG"), SMALL),
     "autoround-4": (AUTOROUND, partial(by_autoround, "auto_round"), SMALL),
     "autoround-4-asymmetric": (AUTOROUND, partial(by_autoround, "auto_round:gptqmodel", sym=False), SMALL),
     "autoround-4-awq": (AUTOROUND, partial(by_autoround, "auto_round:auto_awq", sym=False), SMALL),
     "autoround-2-asymmetric": (AUTOROUND, partial(by_autoround, "auto_round", bits=2, sym=False), SMALL),
     "autoround-3-override": (AUTOROUND, partial(by_autoround, "auto_round", layer_config={LAYER: {"bits": 3}}), SMALL),
+    "compressed-nvfp4": (
+        COMPRESSED,
+        floats_by_compressor("nvfp4", strategy="tensor_group", group_size=16, scale_dtype=torch.float8_e4m3fn),
+        SMALL,
+    ),
+    "compressed-mxfp4": (
+        COMPRESSED,
+        floats_by_compressor("mxfp4", strategy="group", group_size=32, scale_dtype=torch.uint8),
+        SMALL,
+    ),
     "compressed-int8-channel": (COMPRESSED, partial(by_compressor, strategy="channel"), SMALL),
     "compressed-int8-tensor": (COMPRESSED, partial(by_compressor, strategy="tensor", symmetric=False), SMALL),
     "compressed-int4-bytes": (
@@ -153,7 +176,7 @@ EXPORTS = {
 
 if __name__ == "__main__":
     for name, (packer, export, shape) in EXPORTS.items():
-        if packer == sys.argv[1]:
+        if packer == sys.argv[1] and name in (sys.argv[2:] or EXPORTS):
             with tempfile.TemporaryDirectory() as scratch, torch.no_grad():
                 real = export(small_model(*shape), scratch)
                 (file,) = Path(scratch).rglob("*.safetensors")

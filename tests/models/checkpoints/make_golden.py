@@ -7,7 +7,7 @@ import torch
 from transformers import LlamaConfig, LlamaForCausalLM
 
 import skinny_kernels as sk
-from skinny_kernels.models.quantize.integer_linear import IntegerLinear
+from skinny_kernels.models.quantize.tiled_linear import TiledLinear
 
 FOLDER, FP8_FOLDER = Path(__file__).parent / "version-1", Path(__file__).parent / "version-1-fp8"
 # name -> bits, group size, whether it is act-order
@@ -62,8 +62,6 @@ if __name__ == "__main__":
     for name, (bits, size, _) in LAYERS.items():
         module = model.get_submodule(name)
         *integers, columns = parts(name, module.out_features, module.in_features)
-        IntegerLinear.convert(
-            module, sk.QuantizedWeight.from_integers(*integers, f"int{bits}", group_size=size), columns
-        )
+        TiledLinear.convert(module, sk.QuantizedWeight.from_integers(*integers, f"int{bits}", group_size=size), columns)
     model.save_pretrained(FOLDER)
     (FOLDER / "generation_config.json").unlink()

@@ -1,20 +1,24 @@
 """The weight formats, and `QuantizedWeight`, which holds a weight in one of them."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from ..runtime.checks import check_shape, check_tensor
+from ..runtime.checks import check_scale, check_shape, check_tensor
 from ..runtime.launch import ceil_div
 from . import packing
 from .base import Format, Matrix
 from .dense import BF16, FP16, WIDE
+from .float4 import FLOAT4
 from .fp8 import FN, FNUZ, FP8
 from .integer import INTEGERS
+from .tiled import TiledFormat
 
-_QUANTIZED: dict[str, Format] = {FP8.name: FP8, **INTEGERS}
+TILED: dict[str, TiledFormat] = {**INTEGERS, **FLOAT4}
+_QUANTIZED: dict[str, Format] = {FP8.name: FP8, **TILED}
 BY_NAME = {BF16.name: BF16, FP16.name: FP16, **_QUANTIZED}
 FORMATS = tuple(_QUANTIZED)  # the names that a QuantizedWeight may have
 INTEGER_FORMATS = {name: format.bits for name, format in INTEGERS.items()}
@@ -33,14 +37,15 @@ def matrix(data: Tensor, scales: Tensor | None, bias: Tensor | None, format: str
 
 @dataclass(frozen=True, eq=False)
 class QuantizedWeight:
-    """A weight of `shape` (N, K) for `linear`.
+    """A weight of `shape` (N, K) for `linear`, or (E, N, K) for `experts`. That is held as one of (E * N, K).
 
     In "fp8", `data` is (N, K) in the device's FP8 format, `scales` is fp32 (N, 1), and `group_size` is K.
     In "int1" to "int8", both are int32 words, the same on every device, and real = (value - zero) * scale.
+    In "mxfp4" and "nvfp4" they are int32 and uint8, and real = the code's value * scale * factor.
     """
 
     format: str
-    shape: tuple[int, int]
+    shape: tuple[int, ...]
     group_size: int
     data: Tensor
     scales: Tensor
@@ -63,10 +68,7 @@ class QuantizedWeight:
         check_format(format, tuple(INTEGER_FORMATS), group_size)
         check_matrix("values", values)
         (n, k), bits = values.shape, INTEGER_FORMATS[format]
-        if values.is_floating_point() or values.is_complex():
-            raise TypeError(f"values is {values.dtype}, but it must hold integers; quantize_weight takes real weights")
-        if values.numel() and not 0 <= int(values.min()) <= int(values.max()) < 2**bits:
-            raise ValueError(f"values must be from 0 to {2**bits - 1}; add an offset to signed ones, and to zero")
+        _check_integers("values", values, 2**bits, "add an offset to signed ones, and to zero")
         rounded = []
         for name, tensor, nearest, rule in (
             ("scale", scale, packing.round_scale, "finite, with 11 significant bits at most; round it to 16 bits"),
@@ -84,17 +86,58 @@ class QuantizedWeight:
         """What `from_integers` takes: uint8 values, and fp32 scales and zero points."""
         if self.format not in INTEGER_FORMATS:
             raise ValueError(f"the format is {self.format!r}, which has no integers; read data and scales")
-        n, k = self.shape
+        n, k = self.as_matrix()[4:6]
         values = packing.unpack_values(self.data, n, k).to(torch.uint8)
         return values, *packing.unpack_groups(self.scales, n, ceil_div(k, self.group_size))
 
+    @classmethod
+    def from_codes(cls, codes: Tensor, scale: Tensor, format: str, factor: Tensor | None = None) -> "QuantizedWeight":
+        """Pack a weight that is in 4-bit floats already.
+
+        Args:
+            codes: (N, K), integers from 0 to 15.
+            scale: for "mxfp4", e8m0 (N, ceil(K / 32)); for "nvfp4", e4m3fn (N, ceil(K / 16)). Or their bytes, as uint8.
+            factor: for "nvfp4" only, which needs it. fp32: one value, or (N, 1).
+        """
+        check_format(format, tuple(FLOAT4), packing.UNIT)
+        check_matrix("codes", codes)
+        _check_integers("codes", codes, 16, "give each of a byte's two codes an element")
+        (n, k), kind = codes.shape, FLOAT4[format]
+        check_tensor("scale", scale, codes.device)
+        check_shape("scale", scale, (n, ceil_div(k, kind.group_size)))
+        if scale.dtype not in (torch.uint8, kind.scale_dtype):
+            raise TypeError(f"scale is {scale.dtype}, but {format} has {kind.scale_dtype}, or those bytes as uint8")
+        _check_integers("scale", scale := scale.view(torch.uint8), kind.scale_end, "other bytes are negative or NaN")
+        if (factor is not None) != kind.has_factors:
+            raise ValueError("factor is for nvfp4 only, which needs it")
+        if factor is not None:
+            check_scale("factor", factor, codes.device, (n,))
+            if not (factor * 256).isfinite().all():
+                raise ValueError("factor must be finite, and below 2**120")
+            factor = factor.detach().reshape(factor.numel(), 1)
+        return cls(format, (n, k), kind.group_size, *kind.pack(codes, scale, factor))
+
+    def to_codes(self) -> tuple[Tensor, Tensor, Tensor | None]:
+        """What `from_codes` takes: uint8 codes and scales, and each row's factor or None."""
+        if self.format not in FLOAT4:
+            raise ValueError(f"the format is {self.format!r}, which has no 4-bit floats")
+        return FLOAT4[self.format].unpack(self.as_matrix())
+
+    def as_stack(self, count: int) -> "QuantizedWeight":
+        """The same rows as `count` experts, one after the other."""
+        n, k = math.prod(self.shape[:-1]), self.shape[-1]
+        if not isinstance(count, int) or count < 1 or n % count:
+            raise ValueError(f"count is {count!r}, but it must divide the weight's {n} rows")
+        return QuantizedWeight(self.format, (count, n // count, k), self.group_size, self.data, self.scales)
+
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The real weight, (N, K)."""
+        """The real weight."""
         w = self.as_matrix()
-        return w.format.dequantize(w, torch.float32).to(dtype).contiguous()
+        return w.format.dequantize(w, torch.float32).to(dtype).contiguous().view(self.shape)
 
     def as_matrix(self) -> Matrix:
-        return matrix(self.data, self.scales, None, self.format, (*self.shape, self.group_size))
+        sizes = math.prod(self.shape[:-1]), self.shape[-1], self.group_size
+        return matrix(self.data, self.scales, None, self.format, sizes)
 
     def to(self, device: torch.device | str | int) -> "QuantizedWeight":
         """The same weight on another device."""
@@ -107,6 +150,13 @@ def check_format(format: str, formats: tuple[str, ...], group_size: int) -> None
     if format not in formats:
         raise ValueError(f"format is {format!r}, but it must be one of {', '.join(formats)}")
     packing.check_group_size(group_size)
+
+
+def _check_integers(name: str, values: Tensor, end: int, advice: str) -> None:
+    if values.is_floating_point() or values.is_complex():
+        raise TypeError(f"{name} is {values.dtype}, but it must hold integers; quantize_weight takes real weights")
+    if values.numel() and not 0 <= int(values.min()) <= int(values.max()) < end:
+        raise ValueError(f"{name} must be from 0 to {end - 1}; {advice}")
 
 
 def check_matrix(name: str, tensor: Tensor) -> None:

@@ -67,6 +67,18 @@ class Format(ABC):
     def dequantize(self, w: Matrix, dtype: torch.dtype) -> Tensor:
         """The real values, (N, K)."""
 
+    def row_step(self, w: Matrix) -> int:
+        """A matrix can be cut at multiples of this many rows."""
+        return 1
+
+    def rows(self, w: Matrix, first: int, end: int) -> Matrix:
+        """A view, from a multiple of `row_step` on."""
+        return w._replace(data=w.data[first:end], n=end - first)
+
+    def real_rows(self, w: Matrix, first: int, end: int, dtype: torch.dtype) -> Tensor:
+        spare = first % self.row_step(w)
+        return self.dequantize(self.rows(w, first - spare, end), dtype)[spare:]
+
     def moved(self, data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         """Data and scales that came from another device, as their present one holds them."""
         return data, scales
@@ -93,9 +105,14 @@ class Format(ABC):
         scales = self.scale_strides(w) or layout.ScaleStrides()
         return {"weight_stride": self.row_bytes(w), "scale_stride": scales.stride}
 
+    def expert_strides(self, w: Matrix) -> tuple[int, layout.ScaleStrides]:
+        """The same for the experts' kernel."""
+        return self.row_bytes(w), self.scale_strides(w) or layout.ScaleStrides()
+
     def offsets(self, w: Matrix, row: int) -> tuple[int, int]:
         """Bytes to where that row starts, in the data and in the scales."""
-        return row * self.row_bytes(w), row * 4 * self.strides(w)["scale_stride"]
+        stride, _, shift = self.scale_strides(w) or layout.ScaleStrides()
+        return row * self.row_bytes(w), 4 * (row >> shift) * stride
 
     def slices(self, gpu: Gpu, w: Matrix, dtype: torch.dtype, room: int) -> Slices | None:
         """The weight in 16 bits, for torch's GEMM; None if it is not quantised."""

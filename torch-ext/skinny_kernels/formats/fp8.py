@@ -64,6 +64,14 @@ class Fp8Format(Format):
     def dequantize(self, w: Matrix, dtype: torch.dtype) -> Tensor:
         return real_values(w.data, w.scales, dtype, self.block_rows)
 
+    def row_step(self, w: Matrix) -> int:
+        return self.block_rows if self.scales_along_k(w) else 1
+
+    def rows(self, w: Matrix, first: int, end: int) -> Matrix:
+        step = self.row_step(w)
+        scales = w.scales if w.scales.numel() == 1 else w.scales[first // step : -(-end // step)]
+        return super().rows(w, first, end)._replace(scales=scales)
+
     def moved(self, data: Tensor, scales: Tensor) -> tuple[Tensor, Tensor]:
         return to_native(data, scales)
 

@@ -20,6 +20,7 @@ from .decode.ways import RefutedError
 from .matching import match
 from .quantize.apply import choose_layers, quantize_layers
 from .quantize.dropped_scales import check_scales_applied
+from .quantize.experts import QuantizedExperts
 from .quantize.linear import QuantizedLinear
 from .quantize.patterns import Weights, read_rules
 from .stock_code import Witness
@@ -58,15 +59,16 @@ def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128) ->
 
     Args:
         model: any module, or a transformers pipeline.
-        weights: None changes and copies no weight. "fp8", or "int1" to "int8", quantises the linear layers for good.
-            Activations, embeddings and the head stay 16-bit. A mapping such as {"down_proj": "int8", "*": "int4"}
+        weights: None changes and copies no weight. "fp8", "mxfp4", "nvfp4", or "int1" to "int8", quantises the linear
+            layers and the experts for good. Activations, embeddings, routers and the head stay 16-bit.
+            A mapping such as {"down_proj": "int8", "*": "int4"}
             gives each layer the format, or the None, of the first pattern that matches whole parts of its name.
             It takes in the head only by naming it.
         group_size: 32, 64 or 128 integers of a row share a scale and a zero point. In FP8, a whole row shares a scale.
     """
     model, rules, report = _module_of(model), read_rules(weights, group_size), Report()
     check_scales_applied(model)
-    chosen: dict[nn.Module, str] = {}
+    chosen: dict[str, str] = {}
     if rules:
         foreign = {m for m in model.modules() if not swaps.may_replace(m, m.__dict__.get(hf.forward_slot(m)))}
         chosen, report.unquantised = choose_layers(model, rules, foreign)
@@ -130,6 +132,8 @@ def _plan(model: nn.Module, report: Report) -> dict[nn.Module, str]:
         if isinstance(module, QuantizedLinear):
             module.make_native()
             layer, reason, report.quantised[name] = "QuantizedLinear", None, module.describe()
+        elif isinstance(module, QuantizedExperts):
+            continue  # its stacks are reported
         elif layer is not None and not swaps.can_swap(module):
             layer, reason = None, "other code has replaced its forward"
         if reason is not None:

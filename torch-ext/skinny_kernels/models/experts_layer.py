@@ -27,5 +27,9 @@ def forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weigh
     )
     if not usual:
         return type(module).forward(module, x, top_k_index, top_k_weights)
-    skipped = top_k_index == module.num_experts  # by transformers' convention
-    return experts(x, *stacks, top_k_index, torch.where(skipped, 0, top_k_weights))
+    return through_experts(x, top_k_index, top_k_weights, module.num_experts, gate_up=stacks[0], down=stacks[1])
+
+
+def through_experts(x: Tensor, indices: Tensor, shares: Tensor, count: int, **operands: Any) -> Tensor:
+    """By transformers' convention, an index of `count` is skipped."""
+    return experts(x, indices=indices, shares=torch.where(indices == count, 0, shares), **operands)

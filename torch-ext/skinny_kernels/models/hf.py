@@ -12,7 +12,7 @@ import logging
 import os
 import re
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from types import CellType
 from typing import Any
@@ -85,17 +85,24 @@ def decoding(model: Any) -> contextlib.AbstractContextManager[Any]:
     )
 
 
+def has_exact_experts(module: Any) -> bool:
+    """Whether the implementation that its config names is one of transformers' exact ones."""
+    from transformers.integrations import moe
+
+    name = getattr(module.__dict__.get("config"), "_experts_implementation", "")
+    function = moe.ALL_EXPERTS_FUNCTIONS.get(name)
+    exact = name in ("auto", "batched_mm", "grouped_mm") and getattr(function, "__globals__", None) is vars(moe)
+    return exact or (name in (None, "eager") and function is None)
+
+
 def has_stock_experts(module: Any) -> bool:
-    """Whether the implementation that its config names is one of transformers' exact ones, on a plain layout."""
+    """The same, with the usual gate and layout."""
     from transformers.integrations import moe
 
     own = module.__dict__
-    name = getattr(own.get("config"), "_experts_implementation", "")
-    function = moe.ALL_EXPERTS_FUNCTIONS.get(name)
-    exact = name in ("auto", "batched_mm", "grouped_mm") and getattr(function, "__globals__", None) is vars(moe)
     gate = getattr(own.get("_apply_gate", getattr(type(module), "_apply_gate", None)), "__globals__", None)
     return (
-        (exact or (name in (None, "eager") and function is None))
+        has_exact_experts(module)
         and gate is vars(moe)
         and all(own.get(flag) for flag in ("has_gate", "is_concatenated"))
         and not any(own.get(flag) for flag in ("has_bias", "is_transposed", "has_post_expert_norm"))
@@ -176,6 +183,19 @@ def is_offloaded(module: nn.Module) -> bool:
     return bool(getattr(module.__dict__.get("_hf_hook"), "offload", False))
 
 
+@contextlib.contextmanager
+def brought_in(modules: Iterable[nn.Module]) -> Iterator[None]:
+    """Offloaded modules have their weights, as during their own call."""
+    hooks = [(module, module.__dict__["_hf_hook"]) for module in modules if is_offloaded(module)]
+    try:
+        for module, hook in hooks:
+            hook.pre_forward(module)
+        yield
+    finally:
+        for module, hook in hooks:
+            hook.post_forward(module, None)
+
+
 def is_sharded(tensor: Tensor) -> bool:
     return hasattr(tensor, "device_mesh")
 
@@ -234,10 +254,20 @@ def _conversions(model: Any, kind: str, key_mapping: Any = None) -> list[Any]:
     return [each for each in mapping if isinstance(each, _loader_name("core_model_loading", kind))]
 
 
-def key_renamer(model: Any, key_mapping: Any, places: dict[str, Any]) -> Callable[[str], tuple[str, bool]]:
+def _without_stacking(conversions: list[Any]) -> list[Any]:
+    """Less those that make stacks of experts."""
+    converter = _loader_name("core_model_loading", "WeightConverter")
+    stacks = re.compile(r"experts\\?\.(gate_up|down)_proj")
+    return [c for c in conversions if not (isinstance(c, converter) and any(map(stacks.search, c.target_patterns)))]
+
+
+def key_renamer(
+    model: Any, key_mapping: Any, places: dict[str, Any], stacking: bool
+) -> Callable[[str], tuple[str, bool]]:
     """From a checkpoint's key to the one of `places` that the loader gives it, and whether it rearranges the tensor."""
     rename = _loader_name("core_model_loading", "rename_source_key")
     renamings, converters = (_conversions(model, kind, key_mapping) for kind in ("WeightRenaming", "WeightConverter"))
+    converters = converters if stacking else _without_stacking(converters)
 
     def place_of(key: str) -> tuple[str, bool]:
         place, converter = rename(key, renamings, converters, model.base_model_prefix, places)
@@ -273,7 +303,7 @@ def has_quantizer(method: Any) -> bool:
 
 def loader_hooks(loader: Any) -> dict[str, Any]:
     """A `quantization_config` with which `from_pretrained` calls `loader.before(model, files)` on the empty model, and
-    `loader.after(model)` on the full one. The model keeps no trace of it."""
+    `loader.after(model)` on the full one. The model keeps no trace of it. It stacks experts if `loader.stacking`."""
     return {"quant_method": _register_quantizer(), "loader": loader}
 
 
@@ -302,6 +332,10 @@ def _register_quantizer() -> str:
 
         def preprocess_model(self, model: Any, checkpoint_files: list[str], **_: Any) -> None:
             self.quantization_config.loader.before(model, checkpoint_files)
+
+        def update_weight_conversions(self, conversions: list[Any], *args: Any, **kwargs: Any) -> list[Any]:
+            kept = conversions if self.quantization_config.loader.stacking else _without_stacking(conversions)
+            return super().update_weight_conversions(kept, *args, **kwargs)
 
         def postprocess_model(self, model: Any, **_: Any) -> None:
             del model.hf_quantizer

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from .._ops import add_op_namespace_prefix
-from ..formats import INTEGER_FORMATS, matrix
+from ..formats import INTEGER_FORMATS, TILED, matrix
+from ..formats.float4 import FLOAT4
 from ..formats.fp8 import FP8, real_values
-from ..formats.integer import INTEGERS
 from ..formats.packing import GROUP_SIZES
 from ..ops.attention.op import decode_attention
 from ..ops.attention.rope import exact_rotation, rotate_heads
@@ -34,6 +34,7 @@ _UNNAMED = (
     "sum_splits",
     "dequantize",
     "dequantize_packed",
+    "dequantize_float4",
     "merge_attention",
     "score_tokens",
     "group_pairs",
@@ -107,7 +108,7 @@ def _gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[fl
     if p["weight"] in INTEGER_FORMATS:
         generator = torch.Generator(device).manual_seed(0)
         for m, k in ((p["block_m"] - 1, 4 * queue_bytes(variant) + 96), (1, 416)):
-            weight = samples.random_integers(generator, p["weight"], p["block_n"] + 48, k, 128)
+            weight = samples.random_tiled(generator, p["weight"], p["block_n"] + 48, k, 128)
             real = [weight.dequantize(torch.float64)]
             yield _fused_error(generator, p | {"norm": False}, m, real, None, weight=[weight])
         return
@@ -147,7 +148,7 @@ def _packed_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[
         (p["block_m"] - 1, 256 * p["warps"] * p["depth"] + 136, (35, 3, 17), p["group"]),
         (1, 400, (19, 19), max(64, p["group"])),
     ):
-        weights = [samples.random_integers(generator, p["weight"], n, k, group_size) for n in sizes]
+        weights = [samples.random_tiled(generator, p["weight"], n, k, group_size) for n in sizes]
         real = [weight.dequantize(torch.float64) for weight in weights]
         for gate in ("silu", "gelu") if m == 1 and p["block_n"] > 16 else (None,):
             yield _fused_error(generator, p, m, real, gate, weight=weights)
@@ -223,9 +224,11 @@ def _dequantize_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Itera
 
 def _dequantize_packed_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     generator, dtype = torch.Generator(device).manual_seed(0), samples.HALVES[variant.params["dtype"]]
-    for format, group_size in zip(INTEGER_FORMATS, itertools.cycle(GROUP_SIZES)):
-        weight = samples.random_integers(generator, format, 37, 584, group_size)
-        slices = INTEGERS[format].slices(gpu, weight.as_matrix(), dtype, 2 * 32 * 584)
+    formats = INTEGER_FORMATS if variant.kernel == "dequantize_packed" else FLOAT4
+    for format, group_size in zip(formats, itertools.cycle(GROUP_SIZES)):
+        weight = samples.random_tiled(generator, format, 37, 584, group_size)
+        slices = TILED[format].slices(gpu, weight.as_matrix(), dtype, 2 * 32 * 584)
+        assert slices
         for rows, values in slices(weight.data, weight.scales):
             yield samples.error(values, weight.dequantize(torch.float64)[rows], 0.0)
 
@@ -292,6 +295,7 @@ _CASES: dict[str, Callable[[Gpu, Variant, torch.device], Iterator[float]]] = {
     "dequantize": _dequantize_cases,
     "gemm_packed": _packed_cases,
     "dequantize_packed": _dequantize_packed_cases,
+    "dequantize_float4": _dequantize_packed_cases,
     "rowwise": _row_cases,
     "score_tokens": sampling_cases.cases,
     "pick_token": sampling_cases.cases,

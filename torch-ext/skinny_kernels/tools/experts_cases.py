@@ -1,21 +1,43 @@
 """Inputs for `route` and `experts`, and the error of a call on them."""
 
+import math
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..ops.experts.call import ExpertsCall, exact_experts
-from ..ops.experts.op import experts
+from ..formats import TILED, QuantizedWeight
+from ..ops.experts.call import exact_experts
+from ..ops.experts.op import call_of, experts
 from ..ops.experts.route import choose_experts, exact_choice
 from ..ops.linear.problem import queue_bytes
 from ..runtime.devices import Gpu
+from ..runtime.launch import ceil_div
 from ..runtime.manifest import Variant
 from . import samples
 
 
-def make(device: torch.device, dtype: str, sizes: tuple[int, ...], with_options: bool = False) -> dict[str, Any]:
+def random_stack(generator: torch.Generator, format: str, count: int, n: int, k: int, group_size: int = 128) -> Any:
+    """Of about k**-0.5 times normal values. The format "fp8-blocks" needs whole blocks of 128 rows for a kernel."""
+    size = 2.0 ** -round(math.log2(k) / 2)
+    if format in TILED:
+        return samples.random_tiled(generator, format, count * n, k, group_size, size).as_stack(count)
+    values = samples.random(generator, format.removesuffix("-blocks"), count * n, k)
+    if format in samples.HALVES:
+        return values.mul_(size).view(count, n, k)
+    shape = (count * n, 1) if format == "fp8" else (ceil_div(count * n, 128), ceil_div(k, 128))
+    return QuantizedWeight("fp8", (count, n, k), k, values, samples.random_scale(generator, *shape) * 2 * size)
+
+
+def make(
+    device: torch.device,
+    dtype: str,
+    sizes: tuple[int, ...],
+    with_options: bool = False,
+    format: str | None = None,
+    group_size: int = 128,
+) -> dict[str, Any]:
     """`sizes` is the rows, `top_k`, the experts, and the widths of x and inside an expert."""
     rows, top_k, count, width, inner = sizes
     generator = torch.Generator(device).manual_seed(0)
@@ -25,20 +47,21 @@ def make(device: torch.device, dtype: str, sizes: tuple[int, ...], with_options:
 
     arguments: dict[str, Any] = {
         "x": random(rows, width),
-        "gate_up": random(count, 2 * inner, width).mul_(width**-0.5),
-        "down": random(count, width, inner).mul_(inner**-0.5),
+        "gate_up": random_stack(generator, format or dtype, count, 2 * inner, width, group_size),
+        "down": random_stack(generator, format or dtype, count, width, inner, group_size),
         "indices": random(rows, count).float().argsort()[:, :top_k].contiguous(),
         "shares": samples.random_scale(generator, rows, top_k),
     }
     if with_options:
-        arguments |= {"activation": "gelu", "norm_weight": random(width) / 2, "eps": 0.1, "norm_offset": 1.0}
+        arguments |= {"gate_up_bias": random(count, 2 * inner), "down_bias": random(count, width) / 4}
+        arguments |= {"limit": 1.5, "up_offset": 1.0} | ({"slope": 1.702} if rows % 2 else {"activation": "gelu"})
+        arguments |= {"norm_weight": random(width) / 2, "eps": 0.1, "norm_offset": 1.0}
         arguments |= {"shared": random(rows, width), "shared_gate": random(rows, 1), "residual": random(rows, width)}
     return arguments
 
 
 def exact(arguments: dict[str, Any]) -> Tensor:
-    defaults = dict.fromkeys(ExpertsCall._fields) | {"activation": "silu", "eps": 1e-6, "norm_offset": 0.0}
-    return exact_experts(*(defaults | arguments).values(), wide=torch.float64)
+    return exact_experts(*call_of(**arguments), wide=torch.float64)
 
 
 def error(arguments: dict[str, Any]) -> float:
@@ -52,9 +75,14 @@ def error(arguments: dict[str, Any]) -> float:
 
 def gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:
     """One row with several turns of the loop; then more rows for an expert than a tile holds."""
-    p, long = variant.params, queue_bytes(variant) + 72
-    for sizes in ((1, 2, 3, *((long, 24) if p["gated"] else (24, long))), (p["block_m"] + 1, 2, 2, 40, 24)):
-        yield error(make(device, p["dtype"], sizes, p["norm"]))
+    p = variant.params
+    long = 128 * p["warps"] * p["depth"] + 80 if p["group"] else queue_bytes(variant) + 72
+    short, format = 48 if p["group"] else 24, p["weight"]
+    sizes = 1, 2, 3, *((long, short) if p["block_n"] > 16 else (short, long))
+    yield error(make(device, p["dtype"], sizes, p["norm"], format, p["group"]))
+    format, widths = ("fp8-blocks", (128, 192)) if format == "fp8" else (format, (short, short))
+    arguments = make(device, p["dtype"], (p["block_m"] + 1, 2, 2, *widths), True, format, max(64, p["group"]))
+    yield error(arguments if p["norm"] else arguments | {"norm_weight": None, "norm_offset": 0.0})
 
 
 def grouping_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:

@@ -1,6 +1,7 @@
 """Random inputs with their exact results, and the rule for whether a result is right."""
 
 import functools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
@@ -8,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..formats import INTEGER_FORMATS, QuantizedWeight
+from ..formats import INTEGER_FORMATS, TILED, QuantizedWeight, matrix
+from ..formats.float4 import FLOAT4
 from ..formats.fp8 import real_values
 from ..formats.packing import TILE, round_zero
 from ..ops.attention.call import exact_attention
@@ -32,14 +34,14 @@ FORMATS = {
     "bf16-fp8-blocks": ("bf16", "fp8", "blocks"),
     "fp16-fp8-blocks": ("fp16", "fp8", "blocks"),
 }
-ALL_FORMATS = FORMATS | {f"{dtype}-{name}": (dtype, name, "blocks") for dtype in HALVES for name in INTEGER_FORMATS}
+ALL_FORMATS = FORMATS | {f"{dtype}-{name}": (dtype, name, "blocks") for dtype in HALVES for name in TILED}
 _EXACT_ROWS = 4096  # of a weight, that are in fp64 at a time
 
 
 def plain_problem(format: str, m: int, n: int, k: int, static_weight: bool) -> Problem:
     dtype, weight, scales = ALL_FORMATS[format]
     problem = Problem(dtype, weight, scales, m, n, k, static_weight)
-    return problem._replace(group_size=128) if problem.format.packed else problem
+    return problem._replace(group_size=max(TILED[weight].group_sizes)) if problem.format.packed else problem
 
 
 def random(generator: torch.Generator, dtype: str, *shape: int) -> Tensor:
@@ -53,18 +55,26 @@ def random_scale(generator: torch.Generator, *shape: int) -> Tensor:
     return 0.25 + torch.rand(shape, generator=generator, device=generator.device, dtype=torch.float32) / 4
 
 
-def random_integers(generator: torch.Generator, format: str, n: int, k: int, group_size: int) -> QuantizedWeight:
-    """Of about the size of normal values, with zero points between the integers."""
+def random_tiled(
+    generator: torch.Generator, format: str, n: int, k: int, group_size: int, size: float = 1
+) -> QuantizedWeight:
+    """Of about `size`, a power of two, times normal values. Zero points lie between the integers."""
+    if format in FLOAT4:
+        draw = functools.partial(torch.randint, generator=generator, device=generator.device, dtype=torch.uint8)
+        codes, groups = draw(16, (n, k)), (n, ceil_div(k, FLOAT4[format].group_size))
+        if format == "mxfp4":
+            return QuantizedWeight.from_codes(codes, draw(3, groups) + round(124 + math.log2(size)), format)
+        return QuantizedWeight.from_codes(codes, draw(48, 64, groups), format, random_scale(generator, n, 1) * size)
     top, groups = 2 ** INTEGER_FORMATS[format], ceil_div(k, group_size)
     values = torch.randint(top, (n, k), generator=generator, device=generator.device, dtype=torch.uint8)
-    scale = (random_scale(generator, n, groups) * (8 / top)).half()
+    scale = (random_scale(generator, n, groups) * (8 / top)).half().float() * size
     zero = round_zero((top - 1) * (random_scale(generator, n, groups) + 0.125))
     return QuantizedWeight.from_integers(values, scale, zero, format, group_size=group_size)
 
 
-def _tiled_integers(generator: torch.Generator, p: Problem, n: int, copies: int) -> list[QuantizedWeight]:
+def _repeated_tiles(generator: torch.Generator, p: Problem, n: int, copies: int) -> list[QuantizedWeight]:
     """They repeat a few tiles, since packing whole weights would take seconds and gigabytes."""
-    few = random_integers(generator, p.weight, min(n, 37 * TILE), p.k, p.group_size)
+    few = random_tiled(generator, p.weight, min(n, 37 * TILE), p.k, p.group_size)
     tiles = torch.arange(ceil_div(n, TILE), device=generator.device) % len(few.data)
     return [replace(few, shape=(n, p.k), data=few.data[tiles], scales=few.scales[tiles]) for _ in range(copies)]
 
@@ -92,7 +102,7 @@ class Gemm:
         generator = torch.Generator(device).manual_seed(p.n + p.k)
         copies = max(1, ceil_div(total_bytes, p.n * p.k_bytes))
         parts: list[list[Any]] = [
-            _tiled_integers(generator, p, n, copies)
+            _repeated_tiles(generator, p, n, copies)
             if p.format.packed
             else list(random(generator, p.weight, copies, n, p.k))
             for n in p.parts or (p.n,)
@@ -131,18 +141,13 @@ class Gemm:
         )
 
     def _real_rows(self, weight: Any) -> Iterator[Tensor]:
-        n, k = weight.shape
-        for first in range(0, n, _EXACT_ROWS):
-            end, scale = min(first + _EXACT_ROWS, n), self.weight_scale
-            if isinstance(weight, QuantizedWeight):
-                tiles = slice(first // TILE, ceil_div(end, TILE))
-                part = replace(weight, shape=(end - first, k), data=weight.data[tiles], scales=weight.scales[tiles])
-                yield part.dequantize(torch.float64)
-                continue
-            if scale is not None and len(scale) > 1:
-                rows = 128 if self.problem.scales == "blocks" else 1
-                scale = scale[first // rows : ceil_div(end, rows)]
-            yield real_values(weight[first:end], scale, torch.float64, 128)
+        w = (
+            weight.as_matrix()
+            if isinstance(weight, QuantizedWeight)
+            else matrix(weight, self.weight_scale, None, "", ())
+        )
+        for first in range(0, w.n, _EXACT_ROWS):
+            yield w.format.real_rows(w, first, min(first + _EXACT_ROWS, w.n), torch.float64)
 
     def exact(self) -> Tensor:
         """The results for the first turn, side by side, in fp64. A residual counts as ones."""

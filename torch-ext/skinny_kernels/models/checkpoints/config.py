@@ -1,7 +1,7 @@
 """What each project's quantisation settings announce, and the settings that `save_pretrained` writes.
 
-A format is a row of `METHODS`. It turns settings into FP8 layouts and integer schemes, which are all that the rest of
-the loader knows.
+A format is a row of `METHODS`. It turns settings into FP8 layouts and schemes of integers or 4-bit floats, which are
+all that the rest of the loader knows.
 """
 
 import math
@@ -10,21 +10,23 @@ from typing import Any, Literal, NamedTuple
 
 import torch
 
-from . import storage
+from . import float4, storage
+from .float4 import Float4Scheme
 from .refusal import inconsistent, unsupported
 from .storage import WHOLE_ROW, WHOLE_TENSOR, Scheme
 
 Layout = Literal["tensor", "channel", "block"]  # what one scale of an FP8 weight covers; real = stored x scale
 Settings = dict[str, Any]
-Kinds = Iterable[Layout | Scheme]
+Kinds = Iterable[Layout | Scheme | Float4Scheme]
 
-OWN_FORMAT, OWN_VERSION = "skinny-kernels", 1
+OWN_FORMAT, OWN_VERSIONS = "skinny-kernels", (1, 2)  # the second has 4-bit floats and experts
 SCALE_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 SCALE_NAMES = ("weight_scale", "weight_scale_inv")
 # For quantising activations and the KV cache, or all zeros. We compute without them, and keep them to save them back.
 UNUSED_NAMES = (
     *(f"{what}_{part}" for what in ("input", "output", "q", "k", "v") for part in ("scale", "zero_point")),
     *("activation_scale", "input_scale_ub", "kv_scale", "prob_output_scale", "k_bias", "v_bias", "weight_zero_point"),
+    "input_global_scale",
 )
 
 
@@ -33,7 +35,8 @@ class Announced(NamedTuple):
 
     layouts: list[Layout]
     schemes: list[Scheme]
-    own: bool = False  # integers as `IntegerLinear` holds them
+    floats: list[Float4Scheme]
+    own: bool = False  # weights as `TiledLinear` holds them
 
 
 def read_config(config: Any) -> Announced:
@@ -49,7 +52,7 @@ def read_config(config: Any) -> Announced:
         kinds = list(dict.fromkeys(method.kinds(config)))
     except (AttributeError, KeyError, TypeError) as error:
         raise inconsistent(f"its quantisation settings are malformed ({error!r})") from error
-    return Announced([k for k in kinds if not isinstance(k, Scheme)], [k for k in kinds if isinstance(k, Scheme)])
+    return Announced(*([k for k in kinds if isinstance(k, cls)] for cls in (str, Scheme, Float4Scheme)))  # type: ignore[arg-type]
 
 
 def method_of(config: Settings) -> str:
@@ -59,12 +62,12 @@ def method_of(config: Settings) -> str:
 
 
 def _own(version: Any) -> Announced:
-    if version != OWN_VERSION:
+    if version not in OWN_VERSIONS:
         raise ValueError(
             f"this checkpoint is in version {version!r} of the {OWN_FORMAT} format, but this release reads "
-            f"version {OWN_VERSION}; upgrade skinny-kernels"
+            f"up to version {OWN_VERSIONS[-1]}; upgrade skinny-kernels"
         )
-    return Announced(["tensor", "channel", "block"], [], own=True)
+    return Announced(["tensor", "channel", "block"], [], [], own=True)
 
 
 def _fine_grained(config: Settings) -> Kinds:
@@ -128,6 +131,13 @@ _COMPRESSED_INTEGERS = {
 }
 
 
+# format -> its scheme, and the strategy and group size that it must state
+_COMPRESSED_FLOATS = {
+    "nvfp4-pack-quantized": (float4.COMPRESSED_NVFP4, ("tensor_group", 16)),
+    "mxfp4-pack-quantized": (float4.COMPRESSED_MXFP4, ("group", 32)),
+}
+
+
 def _compressed_tensors(config: Settings) -> Kinds:
     if (sparsity := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         raise unsupported(f"its weights are stored as {sparsity!r}")
@@ -138,7 +148,7 @@ def _compressed_tensors(config: Settings) -> Kinds:
             yield _compressed_weights(group["weights"], group.get("format") or config.get("format"))
 
 
-def _compressed_weights(weights: Settings, stored: Any) -> Layout | Scheme:
+def _compressed_weights(weights: Settings, stored: Any) -> Layout | Scheme | Float4Scheme:
     kind, bits, strategy = weights.get("type", "int"), weights.get("num_bits", 8), weights.get("strategy")
     symmetric = bool(weights.get("symmetric", True))
     if kind == "int" and stored in _COMPRESSED_INTEGERS:
@@ -147,6 +157,11 @@ def _compressed_weights(weights: Settings, stored: Any) -> Layout | Scheme:
         size = {"channel": WHOLE_ROW, "tensor": WHOLE_TENSOR}.get(strategy) or _group_size(weights.get("group_size"))
         act_order = weights.get("actorder") in (True, "group", "dynamic")
         return Scheme(_COMPRESSED_INTEGERS[stored], _bits(bits, tuple(range(1, 9))), size, symmetric, act_order)
+    if (kind, bits) == ("float", 4) and stored in _COMPRESSED_FLOATS:
+        scheme, grouping = _COMPRESSED_FLOATS[stored]
+        if (strategy, weights.get("group_size")) != grouping or not symmetric:
+            raise unsupported(f"its 4-bit floats are not symmetric ones in groups of {grouping[1]}")
+        return scheme
     if (kind, bits) != ("float", 8) or stored not in ("float-quantized", "naive-quantized"):
         raise unsupported(f"its weights are {kind}{bits}, stored as {stored!r}")
     if not symmetric:
@@ -188,7 +203,13 @@ def _quark_weight(weight: Settings, reordered: bool) -> Layout | Scheme:
     return Scheme(storage.quark(bits, signed, covers == "group", reordered), bits, size, bool(weight.get("symmetric")))
 
 
-_MODELOPT_LAYOUTS: dict[str, Layout] = {"fp8": "tensor", "fp8_per_channel_per_token": "channel", "fp8_pb_wo": "block"}
+_MODELOPT_KINDS: dict[str, Layout | Float4Scheme] = {
+    "fp8": "tensor",
+    "fp8_per_channel_per_token": "channel",
+    "fp8_pb_wo": "block",
+    "nvfp4": float4.MODELOPT_NVFP4,
+    "w4a16_nvfp4": float4.MODELOPT_NVFP4,
+}
 
 
 def _modelopt(config: Settings) -> Kinds:
@@ -198,8 +219,8 @@ def _modelopt(config: Settings) -> Kinds:
     else:
         layers = [config] if config["quant_algo"] is not None else []  # else only the KV cache is quantised
     for layer in layers:
-        layout = _MODELOPT_LAYOUTS[_setting(layer, ("quant_algo",), *_MODELOPT_LAYOUTS)]
-        yield _block([layer.get("group_size") or 128] * 2) if layout == "block" else layout
+        kind = _MODELOPT_KINDS[_setting(layer, ("quant_algo",), *_MODELOPT_KINDS)]
+        yield _block([layer.get("group_size") or 128] * 2) if kind == "block" else kind
 
 
 class Method(NamedTuple):
@@ -211,6 +232,7 @@ _GPTQ_EXTRAS = ("rotation", "adapter", "is_marlin_format")
 METHODS = {
     "fp8": Method(_fine_grained),
     "fbgemm_fp8": Method(lambda config: ["channel"]),
+    "mxfp4": Method(lambda config: [float4.GPT_OSS]),
     "gptq": Method(_gptq, _GPTQ_EXTRAS),
     "awq": Method(_awq, _GPTQ_EXTRAS),
     "auto-round": Method(_auto_round, ("rotation_config", "spinquant_config", "hadamard_config")),
@@ -256,12 +278,12 @@ def scale_shapes(layout: Layout, n: int, k: int) -> list[tuple[int, ...]]:
     return [(n, 1), (n,)] if layout == "channel" else [(), (1,), (1, 1)]
 
 
-def own_config() -> dict[str, Any]:
-    """What a model with integer layers is saved as. The tensors' shapes give each layer's width and group size.
+def own_config(version: int) -> dict[str, Any]:
+    """Our own format. The types and shapes of a layer's tensors give its format and group size.
 
     It has no `quant_method` on purpose. transformers raises without one, but only warns of one that it does not know.
     """
-    return {"format": OWN_FORMAT, "version": OWN_VERSION, "open_with": "skinny_kernels.load"}
+    return {"format": OWN_FORMAT, "version": version, "open_with": "skinny_kernels.load"}
 
 
 def per_channel_config(unquantised: list[str]) -> dict[str, Any]:

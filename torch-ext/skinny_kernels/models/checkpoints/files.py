@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import hf
-from .config import SCALE_NAMES, Settings, own_config
+from .config import OWN_VERSIONS, SCALE_NAMES, Settings, own_config
 from .refusal import inconsistent
 from .storage import VALUE_NAMES
 
@@ -75,7 +75,7 @@ class Checkpoint:
             # Codes with nothing beside them were only cast, and "bias" may be an old checkpoint's attention mask.
             has_scales = leaf != "bias" and leaves[module] - {leaf, "bias"}
             if leaf in _TELLING_NAMES or (tensor.dim() > 1 and is_codes(tensor) and has_scales):
-                return own_config()
+                return own_config(OWN_VERSIONS[-1])
         return None
 
     def newer_index(self) -> str | None:

@@ -29,8 +29,9 @@ def load(
     """`from_pretrained` of the class that was saved, and then `accelerate`. It opens quantised checkpoints too.
 
     Args:
-        model_id: a Hub id or a folder, of a model or of a PEFT adapter. Its weights may be 16-bit, or FP8 or integers
-            from skinny-kernels, Quark, ModelOpt, compressed-tensors, AutoRound, GPTQ, AWQ, fbgemm or transformers.
+        model_id: a Hub id or a folder, of a model or of a PEFT adapter. Its weights may be 16-bit; or FP8, integers or
+            4-bit floats from skinny-kernels, Quark, ModelOpt, compressed-tensors, AutoRound, GPTQ, AWQ, fbgemm,
+            gpt-oss or transformers.
         weights, group_size: as for `accelerate`. Layers that are quantised already stay as they are.
         from_pretrained_kwargs: such as `device_map` and `dtype`. `use_kernels` is off unless asked for.
     """

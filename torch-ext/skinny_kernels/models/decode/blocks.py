@@ -15,6 +15,7 @@ from ...ops.experts.route import route
 from ...ops.linear import linear
 from ...ops.rows.activation import GATES, gelu_mul
 from ...ops.rows.norm import add_normed, rms_norm
+from ..experts_layer import MOST_ROWS_AN_EXPERT
 from .adapters import Adapter, add_adapters
 
 
@@ -132,6 +133,7 @@ class AttentionBlock(NamedTuple):
     v_norm: bool  # whether v's heads have a norm with no weight, and the others' eps
     borrows: bool = False  # whether it has only q, and attends to the keys and values of the block that owns `layer`
     lends: bool = False
+    sinks: Tensor | None = None
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
         # No result is named, so that a long prompt's tensors are freed as soon as they have been used.
@@ -190,22 +192,26 @@ class MlpBlock(NamedTuple):
 class ExpertsBlock(NamedTuple):
     norm: Norm
     router: Tensor
+    router_bias: Tensor | None
     top_k: int
     renormalize: bool
-    gate_up: Tensor
-    down: Tensor
-    gate: str
+    operands: dict[str, Any]  # of `experts`: the stacks, and their biases and gate
     shared: MlpBlock | None  # an expert for every row, with this block's norm
     shared_gate: Projection | None
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
         options: dict[str, Any] = dict(zip(("norm_weight", "eps", "norm_offset"), self.norm, strict=False))
-        indices, shares = route(hidden, self.router, self.top_k, renormalize=self.renormalize, **options)
+        indices, shares = route(
+            hidden, self.router, self.top_k, bias=self.router_bias, renormalize=self.renormalize, **options
+        )
         options["shared"] = self.shared and self.shared.down(self.shared.gate_up(hidden, gate=self.shared.gate))
         options["shared_gate"] = self.shared_gate and self.shared_gate(hidden)
-        return experts(
-            hidden, self.gate_up, self.down, indices, shares, activation=self.gate, residual=hidden, **options
-        )
+        return experts(hidden, indices=indices, shares=shares, residual=hidden, **self.operands, **options)
+
+    def suits(self, rows: int) -> bool:
+        """torch has no GEMM for quantised stacks, however many rows there are."""
+        dense = all(isinstance(self.operands[name], Tensor) for name in ("gate_up", "down"))
+        return not dense or rows * self.top_k <= MOST_ROWS_AN_EXPERT * len(self.router)
 
 
 class InputBlock(NamedTuple):
@@ -238,7 +244,7 @@ def attend_in_step(angles: Sequence[tuple[Tensor, Tensor]], slots: Callable[[int
         cos, sin = [heads.q.new_empty(1, 0)] * 2 if block.rope is None else angles[block.rope]
         q_norm, eps, offset = block.head_norms[0][:3] if block.head_norms else (None, 0.0, 0.0)
         k_norm = block.head_norms[1].weight if block.head_norms else None
-        tensors = heads.q, own.k, own.v, keys, values, cos, sin, position, mask, q_norm, k_norm, heads.gate, None
+        tensors = heads.q, own.k, own.v, keys, values, cos, sin, position, mask, q_norm, k_norm, heads.gate, block.sinks
         return attention_op(*tensors, window, eps, block.scale, offset, block.soft_cap, block.v_norm)
 
     return attend

@@ -19,6 +19,7 @@ class Rope(NamedTuple):
     module: Any
     layer_types: Sequence[str]  # if each has frequencies of its own
     axes: int  # of M-RoPE's positions, or 0
+    halved: bool  # whether it gives each angle once, and not for both halves of a head
 
     def width(self, index: int) -> int:
         """Of one set of angles."""
@@ -43,6 +44,8 @@ class Rope(NamedTuple):
         """Each set's cos and sin, (B, T, width)."""
         positions = self.seen(positions)
         pairs = [self.module(like, positions, name) for name in self.layer_types] or [self.module(like, positions)]
+        if self.halved:
+            pairs = [(cos.tile(2), sin.tile(2)) for cos, sin in pairs]
         return [(cos.to(like.dtype).contiguous(), sin.to(like.dtype).contiguous()) for cos, sin in pairs]
 
 

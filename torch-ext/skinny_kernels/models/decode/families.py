@@ -44,10 +44,12 @@ class LayerNorms(NamedTuple):
 
 
 class Mixture(NamedTuple):
-    """A block with the children `gate` and `experts`."""
+    """A block with a router and `experts`."""
 
     renormalize: str | None = None  # of the router: whether it does, where it does not always
     shared: bool = False  # whether it also has `shared_expert` and `shared_expert_gate`
+    router: str = "gate"
+    router_bias: bool = False
 
 
 class Family(NamedTuple):
@@ -74,7 +76,9 @@ class Family(NamedTuple):
     rope_switch: str | None = None  # of an attention: whether it has RoPE
     rope_by_layer_type: bool = False
     rope_axes: int = 0  # M-RoPE's positions have one for time, height and width
-    score_cap: str | None = None  # of an attention
+    halved_angles: bool = False
+    score_cap: str | None = None  # of an attention, as is the next
+    sinks: str | None = None
     input_scale: str | None = None  # of the model below the head
     block_scale: str | None = None  # of a layer, as are the next three
     layer_scale: str | None = None  # a tensor
@@ -130,6 +134,16 @@ FAMILIES = (
     Family("Qwen3Moe", _config_window, "qwen3_moe", head_norms=_QK, experts=Mixture("norm_topk_prob"), output=_MOE),
     Family("Qwen3VLMoeText", folder="qwen3_vl_moe", head_norms=_QK, rope_axes=3, experts=Mixture()),
     _QWEN3_5._replace(name="Qwen3_5Moe", folder="qwen3_5_moe", experts=Mixture(shared=True), output=_MOE),
+    Family(
+        "GptOss",
+        _layer_type_window,
+        "gpt_oss",
+        {"SparseMoeBlock": "MLP"},
+        experts=Mixture(router="router", router_bias=True),
+        halved_angles=True,
+        sinks="sinks",
+        output=_MOE,
+    ),
     Family(
         "Phi3",
         _config_window,

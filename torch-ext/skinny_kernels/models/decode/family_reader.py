@@ -42,10 +42,13 @@ def require_delta_kernel(device: torch.device, dtype: torch.dtype, key_dim: int,
         raise UnfusableError(f"there is no delta-net kernel for states of {key_dim} x {value_dim} and {taps} taps")
 
 
-def require_experts_kernels(gate_up: Tensor, down: Tensor) -> None:
-    gpu = devices.gpu_of(down.device)
-    if gpu is None or not (experts.has_kernels(gpu, gate_up, down) and chooser_variant(gpu, len(down))):
-        raise UnfusableError(f"there are no kernels for experts of shape {tuple(down.shape)} and that layout")
+def require_experts_kernels(router: Tensor, operands: dict[str, Any]) -> None:
+    if (gpu := devices.gpu_of(router.device)) is None or not (
+        experts.has_kernels(gpu, experts.call_of(router, **operands)) and chooser_variant(gpu, len(router))
+    ):
+        raise UnfusableError(
+            f"there are no kernels for experts of shape {tuple(operands['down'].shape)} and that layout"
+        )
 
 
 def require_plain_thread() -> None:
@@ -89,7 +92,7 @@ class _FamilyReader:
     def decoder(self) -> Decoder:
         base, config, read, family = self.base, self.config, self.read, self.family
         layers = list(base.layers)[: config.num_hidden_layers]
-        rope = Rope(base.rotary_emb, self.layer_types, family.rope_axes)
+        rope = Rope(base.rotary_emb, self.layer_types, family.rope_axes, family.halved_angles)
         if rope.module is None:
             raise UnfusableError("it has no RoPE")
         attention = first_attention(base)
@@ -152,7 +155,7 @@ class _FamilyReader:
         from transformers.masking_utils import ALL_MASK_ATTENTION_FUNCTIONS
 
         implementation = hf.attention_implementation(self.config)
-        if implementation not in _ATTENTIONS:
+        if implementation not in _ATTENTIONS or (self.family.sinks and implementation != "eager"):
             raise UnfusableError(f"its attention is {implementation}")
         function = stock_code.global_of(attention.forward, "ALL_ATTENTION_FUNCTIONS").get(implementation)
         if function is not None:
@@ -254,6 +257,7 @@ class _FamilyReader:
             family.gated,
             family.v_norm is not None,
             lends=bool(family.shares_kv and attention.store_full_length_kv and config.num_kv_shared_layers),
+            sinks=None if family.sinks is None else read.weight(attention, family.sinks),
         )
         if block.lends:
             self.lenders[attention.layer_type] = block
@@ -277,25 +281,21 @@ class _FamilyReader:
     def _experts(self, block: nn.Module, before: Any, kind: Mixture) -> ExpertsBlock:
         read, code = self.read, self.family.original
         parts = read.require(block, code("SparseMoeBlock"))
-        router, stack = parts["gate"], parts["experts"]
+        router, stack = parts[kind.router], parts["experts"]
         read.require(router, code("TopKRouter"))
-        activation = read.require(stack, code("Experts"))["act_fn"]
-        gate_up, down = read.weight(stack, "gate_up_proj"), read.weight(stack, "down_proj")
-        if not hf.has_stock_experts(stack):
-            raise UnfusableError("its experts run on an implementation that is not one of transformers' plain ones")
-        if block.training or not stack.num_experts == len(down) == len(read.weight(router)):
+        operands, weight = read.experts(stack, code("Experts")), read.weight(router)
+        if block.training or not stack.num_experts == operands["down"].shape[0] == len(weight):
             raise UnfusableError("its experts are in training mode, or are not all on this device")
-        if router.top_k not in range(1, len(down) + 1) or type(router.top_k) is not int:
-            raise UnfusableError(f"its router takes {router.top_k!r} of {len(down)} experts")
-        require_experts_kernels(gate_up, down)
+        if router.top_k not in range(1, len(weight) + 1) or type(router.top_k) is not int:
+            raise UnfusableError(f"its router takes {router.top_k!r} of {len(weight)} experts")
+        require_experts_kernels(weight, operands)
         return ExpertsBlock(
             read.norm(before),
-            read.weight(router),
+            weight,
+            read.weight(router, "bias") if kind.router_bias else None,
             router.top_k,
             bool(_setting(router, kind.renormalize, True)),
-            gate_up,
-            down,
-            read.gate(activation),
+            operands,
             self._mlp(parts["shared_expert"], before, None, 1, None) if kind.shared else None,
             read.projection([parts["shared_expert_gate"]], before) if kind.shared else None,
         )

@@ -10,7 +10,6 @@ from torch import Tensor
 
 from ...ops.attention.rope import rotate_heads
 from .. import hf
-from ..experts_layer import MOST_ROWS_AN_EXPERT
 from . import caches, delta_states, sdpa
 from .blocks import Attend, AttentionBlock, Heads, Memory
 from .decoder import Decoder
@@ -32,7 +31,7 @@ def covers(decoder: Decoder, cache: Any, mask: Any, batch: int, length: int) -> 
         hf.attention_implementation(decoder.config) == "sdpa"
         and not (batch * length > _MOST_TOKENS and any(block.lends for block in decoder.attentions))
         and all(length * block.group <= _MOST_DELTA_TURNS for block in decoder.deltas)
-        and all(batch * length * each.top_k <= MOST_ROWS_AN_EXPERT * len(each.down) for each in decoder.mixtures)
+        and all(block.suits(batch * length) for block in decoder.mixtures)
         and caches.is_dynamic(decoder, cache)
         and (delta_states.is_empty(decoder, cache) or (cache.layers and delta_states.holds(decoder, cache, batch)))
         and (

@@ -12,6 +12,7 @@ from ... import layers
 from ...runtime import torch_private
 from .. import hf, stock_code
 from ..matching import MLPS, ORIGINALS, SILUS, MlpParts, original, witness_of
+from ..quantize.experts import QuantizedExperts
 from ..quantize.linear import QuantizedLinear
 from ..stock_code import Original, PatchedError
 from ..swaps import may_replace
@@ -187,13 +188,31 @@ class ModuleReader:
             raise UnfusableError("an adapter has another dtype than its input, and PEFT's cast is off")
         return Adapter(part, down, up, b._parameters["bias"], scale)
 
-    def _quantised(self, module: Any) -> tuple[Any, ...]:
+    def experts(self, module: Any, code: Original) -> dict[str, Any]:
+        """The arguments of `experts` that are the layer's own."""
+        if isinstance(module, QuantizedExperts):
+            self._require_ours(module)
+            for stack in module.children():
+                self.projection([stack])
+            return module.operands()
+        parts = self.require(module, code)
+        if "act_fn" not in parts:
+            raise UnfusableError("its experts are transposed, so they are fused only once they are quantised")
+        if not hf.has_stock_experts(module):
+            raise UnfusableError("its experts run on an implementation that is not one of transformers' plain ones")
+        stacks = {name: self.weight(module, f"{name}_proj") for name in ("gate_up", "down")}
+        return {**stacks, "activation": self.gate(parts["act_fn"])}
+
+    def _require_ours(self, module: nn.Module) -> None:
         cls = type(module)
         if cls not in self._quantised_classes:
             if cls.forward.__globals__.get("__package__") != QuantizedLinear.__module__.rpartition(".")[0]:
                 raise UnfusableError(f"other code has replaced {cls.__name__}.forward")
             self._quantised_classes.add(cls)
         require_unhooked(module)
+
+    def _quantised(self, module: Any) -> tuple[Any, ...]:
+        self._require_ours(module)
         operands = module.operands()
         if operands[0].data.device != self.device:
             raise UnfusableError("its weights are not all on one device")

@@ -10,26 +10,33 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ...formats.float4 import FLOAT4
 from ...ops.quantize_weight import quantize_with_room
 from ...runtime import devices
 from .. import hf
 from ..checkpoints.config import own_config, per_channel_config
 from ..matching import match
+from .experts import QuantizedExperts, can_convert, stand_ins
 from .fp8_linear import Float8Linear
 from .guard import write_error
-from .integer_linear import IntegerLinear
 from .linear import QuantizedLinear
 from .patterns import EVERY_LAYER, first_matches
+from .tiled_linear import TiledLinear
 
 
 def choose_layers(
     model: nn.Module, rules: dict[str, str | None], foreign: set[nn.Module]
-) -> tuple[dict[nn.Module, str], dict[str, str]]:
-    """The linear layers to quantise, with their formats, and by name why each other matrix stays. Changes nothing.
+) -> tuple[dict[str, str], dict[str, str]]:
+    """By name: the format of each linear layer or stack of experts to quantise, and why each other matrix stays.
 
-    `rules` maps patterns to formats. `foreign` are the modules whose forward other code has replaced.
+    It changes nothing. `rules` maps patterns to formats, and other code has replaced the forward of `foreign` modules.
     """
     modules = {name: m for name, m in model.named_modules() if isinstance(m, nn.Linear)}
+    stacks = {name: m for name, m in modules.items() if isinstance(_parent(model, name), QuantizedExperts)}
+    for name, module in model.named_modules():
+        if module not in foreign and can_convert(module):
+            stacks.update(stand_ins(name, module))
+    modules |= stacks
     if not modules:
         raise ValueError("no layer can be quantised: the model has no nn.Linear")
     patterns = first_matches(rules, modules)
@@ -45,7 +52,7 @@ def choose_layers(
         if getattr(owner.config, "quantization_config", None) not in (None, _description(owner)):
             if len(linears) == len(modules):
                 raise ValueError("the model's config has a quantization_config already; pass weights=None")
-            return {}, dict.fromkeys(linears, "its checkpoint keeps it so") | _other_matrices(model)
+            return {}, _other_matrices(model) | dict.fromkeys(linears, "its checkpoint keeps it so")
     for name, module in linears.items():
         _check_place(name, module.weight, formats.get(name))
 
@@ -68,6 +75,8 @@ def choose_layers(
             return "a module above it reads its weight"
         if module.weight.dtype not in (torch.bfloat16, torch.float16):
             return f"its weight is {module.weight.dtype}, not bf16 or fp16"
+        if name in stacks and (module.in_features % 16 or module.out_features // _parent(model, name).num_experts % 16):
+            return "the widths of its experts are not multiples of 16, which the kernels need"
         if formats[name] == "fp8" and module.in_features % 16:
             return "its input size is not a multiple of 16, which the FP8 kernels need"
         return None
@@ -77,8 +86,17 @@ def choose_layers(
     chosen = {name: module for name, module in linears.items() if name not in kept}
     for name, module in chosen.items():
         if formats[name] != "fp8" and not _is_finite(module.weight):
-            raise ValueError(f"{name}.weight holds NaN or infinity, which integers cannot; mend it with nan_to_num")
-    return {module: formats[name] for name, module in chosen.items()}, kept | _other_matrices(model)
+            raise ValueError(
+                f"{name}.weight holds NaN or infinity, which {formats[name]} cannot; mend it with nan_to_num"
+            )
+    others = {
+        name: reason for name, reason in _other_matrices(model).items() if name.removesuffix("_bias") not in stacks
+    }
+    return {name: formats[name] for name in chosen}, kept | others
+
+
+def _parent(model: nn.Module, name: str) -> Any:
+    return model.get_submodule(name.rpartition(".")[0])
 
 
 def _other_matrices(model: nn.Module) -> dict[str, str]:
@@ -132,27 +150,31 @@ def _is_finite(weight: Tensor) -> bool:
     return not weight.numel() or bool(torch.stack(weight.detach().aminmax()).isfinite().all())
 
 
-def quantize_layers(model: nn.Module, chosen: dict[Any, str], group_size: int) -> None:
+def quantize_layers(model: nn.Module, chosen: dict[str, str], group_size: int) -> None:
     """Each 16-bit weight is dropped before the next is read. If interrupted, the model still runs and saves rightly."""
-    done = 0
+    changed = False
     freed: Counter[torch.device] = Counter()  # bytes, which later layers can use without raising the peak
     try:
         with torch.inference_mode(False):  # inference tensors count no writes, so they could never be static
-            for module, format in chosen.items():
+            for name, format in chosen.items():
+                if name.rpartition(".")[2] in _parent(model, name)._parameters:
+                    QuantizedExperts.convert(_parent(model, name))
+                    changed = True
+                module: Any = model.get_submodule(name)
                 device, size = module.weight.device, module.weight.nbytes
                 old = weakref.ref(module.weight.untyped_storage())  # someone else may hold it
                 weight = quantize_with_room(module.weight, format, group_size, max(0, freed[device]))
                 if format == "fp8":
                     Float8Linear.convert(module, weight.data, "weight_scale", weight.scales)
                 else:
-                    IntegerLinear.convert(module, weight)
-                done += 1
+                    TiledLinear.convert(module, weight)
+                changed = True
                 freed[device] += size * (old() is None) - weight.data.nbytes - weight.scales.nbytes
     finally:
         for wrapper in model.modules():
             if vars(wrapper).get("merged_adapters") and isinstance(wrapper._modules.get("base_layer"), QuantizedLinear):
                 vars(wrapper)["merged_adapters"] = _MergedForGood(vars(wrapper)["merged_adapters"])
-        for owner in owners(model) if done else ():
+        for owner in owners(model) if changed else ():
             _record_format(model, owner)
         for owner in owners(model):
             if isinstance(owner.get_output_embeddings(), QuantizedLinear):
@@ -187,9 +209,8 @@ def _record_format(model: nn.Module, owner: Any) -> None:
     for module in model.modules():
         if vars(module).get("config") is shared:
             module.config = config
-    hf.save_unconverted(
-        owner, [f"{name}.weight" for name, m in owner.named_modules() if isinstance(m, QuantizedLinear)]
-    )
+    layers = [name for name, module in owner.named_modules() if isinstance(module, QuantizedLinear)]
+    hf.save_unconverted(owner, [f"{name}.weight" for name in layers])
 
 
 def owners(module: nn.Module) -> Iterator[Any]:
@@ -203,9 +224,17 @@ def owners(module: nn.Module) -> Iterator[Any]:
             yield from owners(child)
 
 
+def own_description(owner: nn.Module) -> dict[str, Any] | None:
+    """The settings of our own format, if no other holds the model. Earlier releases read version 1."""
+    formats = {module.format for module in owner.modules() if isinstance(module, TiledLinear)}
+    if formats & FLOAT4.keys() or any(isinstance(module, QuantizedExperts) for module in owner.modules()):
+        return own_config(2)
+    return own_config(1) if formats else None
+
+
 def _description(owner: nn.Module) -> dict[str, Any]:
-    if any(isinstance(module, IntegerLinear) for module in owner.modules()):
-        return own_config()
+    if own := own_description(owner):
+        return own
     linears = {name: module for name, module in owner.named_modules() if isinstance(module, nn.Linear)}
     names = {name.removesuffix(".base_layer") for name, m in linears.items() if not isinstance(m, QuantizedLinear)}
     if not isinstance(getattr(owner, "lm_head", None), QuantizedLinear):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...formats.fp8 import FN, FNUZ, NEGATIVE_ZERO, real_values, to_fn, to_native
+from ...formats.fp8 import FN, FNUZ, NEGATIVE_ZERO, to_fn, to_native
 from ...runtime import devices
 from ..hf import is_offloaded
 from .guard import plain, write_error
@@ -41,10 +41,6 @@ class Float8Linear(QuantizedLinear):
         if scale.dim() == 4:  # ModelOpt's scales of blocks
             scale = scale[:, 0, :, 0]
         return weight, self.bias, scale if scale.dtype == torch.float32 else scale.float()
-
-    def _real_weight(self) -> Tensor:
-        weight, _, scale = self.operands()
-        return real_values(weight, scale, torch.float32, 128)
 
     def _tensor_names(self) -> tuple[str, ...]:
         return "weight", self._scale_name

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import layers
+from ...formats import QuantizedWeight
 from ...ops.linear import Weight, linear
 from ...runtime.torch_private import is_any_autocast_enabled
 from ..hf import forward_slot
@@ -46,9 +47,16 @@ class QuantizedLinear(nn.Linear):
     def operands(self) -> tuple[Weight, Tensor | None, Tensor | None]:
         """(weight, bias, weight_scale), as `linear` takes them."""
 
-    @abstractmethod
+    def quantized_weight(self) -> QuantizedWeight:
+        weight, _, scale = self.operands()
+        if isinstance(weight, QuantizedWeight):
+            return weight
+        assert scale is not None
+        return QuantizedWeight(self.format, tuple(weight.shape), self.in_features, weight, scale)
+
     def _real_weight(self) -> Tensor:
         """(out_features, in_features), in fp32."""
+        return self.quantized_weight().dequantize()
 
     @abstractmethod
     def _tensor_names(self) -> tuple[str, ...]:

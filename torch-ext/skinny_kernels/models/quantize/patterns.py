@@ -15,7 +15,7 @@ def read_rules(weights: Weights, group_size: int) -> dict[str, str | None]:
     check_group_size(group_size)
     if weights is None:
         return {}
-    choices = "None, 'fp8', or 'int1' to 'int8'"
+    choices = "None, 'fp8', 'mxfp4', 'nvfp4', or 'int1' to 'int8'"
     if not (isinstance(weights, Mapping) and weights):
         if not (isinstance(weights, str) and weights in FORMATS):
             raise ValueError(

@@ -17,6 +17,7 @@ class ExpertsProblem(NamedTuple):
     width: int  # of x
     inner: int
     norm: bool
+    kinds: tuple[tuple[str, int], ...]  # of the two stacks: the format, and the largest group that a variant may have
 
     @property
     def pairs(self) -> int:
@@ -40,13 +41,18 @@ class ExpertsProblem(NamedTuple):
 def choose_tiles(gpu: Gpu, p: ExpertsProblem) -> tuple[Variant, Variant]:
     """For gate and up, with the norm if one of that height folds it; and for down. They have one height."""
     listed = [variant for variant in gpu.manifest.select(dtype=p.dtype) if variant.kernel == "gemm_experts"]
-    heights = sorted({variant.params["block_m"] for variant in named(listed) or listed})
+    first, second = (
+        [v for v in listed if v.params["weight"] == name and v.params["group"] <= group] for name, group in p.kinds
+    )
+    first = [v for v in first if v.params["block_n"] > 16 and (p.norm or not v.params["norm"])]
+    second = [v for v in second if not v.params["norm"]]
+    common = {v.params["block_m"] for v in first} & {v.params["block_m"] for v in second}
+    heights = sorted(common & {v.params["block_m"] for v in named(listed)} or common)
     # A second job of one expert finds its weights in the cache, so a tile need only hold most experts' pairs.
     height = next((each for each in heights if 3 * p.pairs <= 2 * each * p.experts or p.rows <= each), heights[-1])
 
-    def best(gated: bool, k: int) -> Variant:
-        usable = [v for v in listed if (v.params["block_m"], v.params["gated"]) == (height, gated)]
-        usable = [v for v in usable if p.norm or not v.params["norm"]]
+    def best(variants: list[Variant], k: int) -> Variant:
+        usable = [variant for variant in variants if variant.params["block_m"] == height]
 
         def rank(variant: Variant) -> tuple[bool, bool, int]:
             """A round of a block's loop should be full, and of the rest, long."""
@@ -55,4 +61,4 @@ def choose_tiles(gpu: Gpu, p: ExpertsProblem) -> tuple[Variant, Variant]:
 
         return min(named(usable) or usable, key=rank)
 
-    return best(True, p.width), best(False, p.inner)
+    return best(first, p.width), best(second, p.inner)

@@ -7,30 +7,39 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...formats import QuantizedWeight
 from ...runtime import devices, layout
-from ...runtime.launch import MOST_BLOCKS, Launch, ceil_div, launcher
+from ...runtime.launch import Launch, ceil_div, launcher
 from ...runtime.manifest import Variant
 from ...runtime.paths import Route, recorders, take
 from ...runtime.plans import Run, planned
 from ...runtime.register import falling_back, on_copies, register
 from ...runtime.torch_private import increment_version
 from ...runtime.workspace import workspace_cap
+from ..linear import Weight
 from ..rows.norm import rms_norm
 from .call import ExpertsCall, check, reference
 from .choice import ExpertsProblem, choose_tiles
+from .stack import Stack
 
 _RESIDUAL = ExpertsCall._fields.index("residual")
+_BIASES = [ExpertsCall._fields.index(name) for name in ("gate_up_bias", "down_bias")]
 _BY_ROW = [ExpertsCall._fields.index(name) for name in ("x", "indices", "shares", "shared", "shared_gate", "residual")]
 
 
 def experts(
     x: Tensor,
-    gate_up: Tensor,
-    down: Tensor,
+    gate_up: Weight,
+    down: Weight,
     indices: Tensor,
     shares: Tensor,
     *,
+    gate_up_bias: Tensor | None = None,
+    down_bias: Tensor | None = None,
     activation: str = "silu",
+    limit: float | None = None,
+    slope: float = 1.0,
+    up_offset: float = 0.0,
     norm_weight: Tensor | None = None,
     eps: float = 1e-6,
     norm_offset: float = 0.0,
@@ -43,9 +52,13 @@ def experts(
     Args:
         x: (..., H). The kernels are made for 1 to 64 rows.
         gate_up, down: (E, 2 * I, H) with the gate first, and (E, H, I), of x's dtype, as transformers stores them.
+            Either may be a `QuantizedWeight` of that shape.
         indices, shares: (..., top_k), int64 and of any floating type, as `route` gives them. An index outside the
             experts reads nothing, and gives NaN in its row unless its share is 0.
+        gate_up_bias, down_bias: (E, 2 * I) and (E, H), of x's dtype.
         activation: of the gate: "silu", or "gelu" in its form with tanh.
+        limit, slope, up_offset: gate is cut off at `limit`, and up at plus or minus that. SiLU becomes
+            gate * sigmoid(slope * gate), and it multiplies up + up_offset. gpt-oss has 7.0, 1.702 and 1.0.
         norm_weight, eps, norm_offset: of an RMSNorm that x goes through first, as for `linear`.
         shared: (..., H): a shared expert's result, which is added; with `shared_gate`, (..., 1), times its sigmoid.
         residual: (..., H). The result is added to it in place, and it is returned.
@@ -53,38 +66,61 @@ def experts(
     Returns:
         (..., H).
     """
-    tensors = x, gate_up, down, indices, shares, norm_weight, shared, shared_gate
+    (first, second), forms = _flattened(gate_up, down)
+    tensors = x, first[0], second[0], indices, shares, first[1], second[1], gate_up_bias, down_bias, norm_weight
+    options = *forms, activation, limit, slope, up_offset, eps, norm_offset
     if residual is None:
-        return _op(*tensors, activation, eps, norm_offset)
-    _add_op(*tensors, residual, activation, eps, norm_offset)
+        return _op(*tensors, shared, shared_gate, *options)
+    _add_op(*tensors, shared, shared_gate, residual, *options)
     return residual
 
 
-def has_kernels(gpu: devices.Gpu, gate_up: Tensor, down: Tensor) -> bool:
+def _flattened(gate_up: Weight, down: Weight) -> tuple[list[tuple[Any, Any]], tuple[str, list[int]]]:
+    """Each one's data and scales; and the op's `formats` and `sizes`."""
+    tensors, formats, sizes = [], [], []
+    for name, weight in (("gate_up", gate_up), ("down", down)):
+        if not isinstance(weight, QuantizedWeight):
+            tensors.append((weight, None))
+            formats.append("")
+        elif len(weight.shape) != 3:
+            raise ValueError(f"{name} has shape {weight.shape}, but it must be a stack; make it one with .as_stack(E)")
+        else:
+            tensors.append((weight.data, weight.scales))
+            formats.append(weight.format)
+            sizes += [*weight.shape, weight.group_size]
+    return tensors, (",".join(formats), sizes)
+
+
+def call_of(x: Any, gate_up: Weight, down: Weight, **given: Any) -> ExpertsCall:
+    """From the arguments of `experts`."""
+    ((gate_up, gate_up_scales), (down, down_scales)), (formats, sizes) = _flattened(gate_up, down)
+    given |= {"gate_up_scales": gate_up_scales, "down_scales": down_scales, "formats": formats, "sizes": sizes}
+    return ExpertsCall(x, gate_up, down, **{"indices": None, "shares": None, **(experts.__kwdefaults__ or {}), **given})
+
+
+def has_kernels(gpu: devices.Gpu, c: ExpertsCall) -> bool:
     """Whether they can read these weights where they lie."""
-    return gate_up.dtype in layout.KERNEL_DTYPES and all(
-        0 < min(weight.shape) <= max(weight.shape) < 16 * MOST_BLOCKS
-        and weight.stride(0) % 8 == 0
-        and layout.rows_aligned(weight[0])
-        and layout.within_reach(gpu.manifest.tile_reach, weight[0])
-        for weight in (gate_up, down)
-    )
+    gate_up, down = c.stacks()
+    return c.x.dtype in layout.KERNEL_DTYPES and gate_up.has_kernel(gpu, 2) and down.has_kernel(gpu, 1)
 
 
 def _plan(*args: Any) -> Run:
     c, gpu = ExpertsCall(*args), devices.gpu_of(args[0].device)
-    if gpu is None or not has_kernels(gpu, c.gate_up, c.down) or c.shares.dtype not in gpu.manifest.kinds:
-        return falling_back("experts", f"no kernel for {c.x.dtype} weights of that layout on {c.x.device}", reference)
+    if gpu is None or not has_kernels(gpu, c) or c.shares.dtype not in gpu.manifest.kinds:
+        return falling_back(
+            "experts", f"no kernel for {c.x.dtype} and weights of that layout on {c.x.device}", reference
+        )
     norm = c.norm_weight
     folds = norm is not None and norm.dtype == c.x.dtype and layout.rows_aligned(norm) and c.norm_offset in (0, 1)
-    sizes = math.prod(c.x.shape[:-1]), c.indices.shape[-1], *c.down.shape
-    p = ExpertsProblem(layout.KERNEL_DTYPES[c.x.dtype], *sizes, folds)  # type: ignore[call-arg,arg-type]
+    sizes = math.prod(c.x.shape[:-1]), c.indices.shape[-1], *c.stacks()[1].shape
+    kinds = tuple(stack.kind for stack in c.stacks())
+    p = ExpertsProblem(layout.KERNEL_DTYPES[c.x.dtype], *sizes, folds, kinds)  # type: ignore[call-arg,arg-type]
     tiles = choose_tiles(gpu, p)
     fits = p.pairs <= gpu.manifest.only("group_pairs").params["pairs"]
     fits = fits and p.workspace_bytes(tiles[0].params["block_m"]) <= workspace_cap()
     if not p.pairs or (p.rows == 1 and not fits):
         return falling_back("experts", "a row has no experts, or needs more than the workspace cap", reference)
-    usable = {i: args[i] is None or args[i].is_contiguous() for i in _BY_ROW}
+    usable = {i: args[i] is None or args[i].is_contiguous() for i in _BY_ROW + _BIASES}
     usable[0] = layout.rows_aligned(c.x) and c.x.is_contiguous()
     if not all(usable.values()):
         return on_copies(_plan, [i for i, ok in usable.items() if not ok], [_RESIDUAL])
@@ -109,19 +145,28 @@ def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, first: Varia
     jobs, folds, eps, offset = p.jobs(tile), first.params["norm"], c.eps, c.norm_offset
     common: dict[str, Any] = {"experts": p.experts, "top_k": p.top_k}
 
-    def gemm(variant: Variant, weight: Tensor, n: int) -> Launch:
-        grid = jobs, ceil_div(n, variant.params["block_n"] >> variant.params["gated"]), 1
-        values = {"n": n, "k": weight.shape[2], "x_stride": 2 * weight.shape[2], "gelu": c.activation == "gelu"}
-        values |= {"weight_stride": 2 * (layout.row_stride(weight[0]) or 0), "expert_stride": 2 * weight.stride(0)}
+    def gemm(variant: Variant, stack: Stack, gated: bool) -> Launch:
+        n, k, kinds = stack.shape[1] >> gated, stack.shape[2], gpu.manifest.kinds
+        values = {
+            "n": n,
+            "k": k,
+            "x_stride": 2 * k,
+            "gated": gated,
+            "out_kind": kinds[dtype if gated else torch.float32],
+        }
+        values |= stack.strides() | {"bias_kind": 0 if stack.bias is None else kinds[dtype]}
+        gate = {"gelu": c.activation == "gelu", "slope": c.slope, "up_offset": c.up_offset}
+        gate |= {"limit": math.inf if c.limit is None else c.limit}
         norm = {"eps": eps, "offset": int(offset)} if folds else {"eps": 0.0, "offset": 0}
-        pointers = "x", "norm_weight", "weight", "indices", "jobs", "out"
-        return launcher(gpu, variant, grid, pointers, **common, **values, **norm)
+        pointers = "x", "norm_weight", "weight", "scales", "bias", "indices", "jobs", "out"
+        grid = jobs, ceil_div(n, variant.params["block_n"] >> gated), 1
+        return launcher(gpu, variant, grid, pointers, **common, **values, **gate, **norm)
 
     grouping = {"pairs": p.pairs, "job_count": jobs, "tile_shift": tile.bit_length() - 1}
     group = p.rows > 1 and launcher(
         gpu, gpu.manifest.only("group_pairs"), (1, 1, 1), ("indices", "jobs"), **common, **grouping
     )
-    gate_up_launch, down_launch = gemm(first, c.gate_up, p.inner), gemm(second, c.down, p.width)
+    gate_up_launch, down_launch = map(gemm, (first, second), c.stacks(), (True, False))
     adder = gpu.manifest.only("sum_experts", dtype=p.dtype)
     add = launcher(
         gpu,
@@ -141,7 +186,7 @@ def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, first: Varia
     route = Route("experts", "kernel", f"{first.name}, then {second.name}")
 
     def run(*args: Any) -> Tensor | None:
-        x, gate_up, down, indices, shares, norm_weight, shared, shared_gate, residual = args[: _RESIDUAL + 1]
+        x, gate_up, down, indices, shares, *terms, norm_weight, shared, shared_gate, residual = args[: _RESIDUAL + 1]
         if norm_weight is not None and not folds:
             x, norm_weight = rms_norm(x, norm_weight, eps, offset=offset), None
         if recorders:
@@ -151,8 +196,9 @@ def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, first: Varia
         table = start + jobs_at if group else 0
         if group:
             group(indices_at, table)
-        gate_up_launch(x.data_ptr(), _address(norm_weight), gate_up.data_ptr(), indices_at, table, start + inner_at)
-        down_launch(start + inner_at, 0, down.data_ptr(), indices_at, table, start)
+        first_terms, second_terms, inner = map(_address, terms[::2]), map(_address, terms[1::2]), start + inner_at
+        gate_up_launch(x.data_ptr(), _address(norm_weight), gate_up.data_ptr(), *first_terms, indices_at, table, inner)
+        down_launch(inner, 0, down.data_ptr(), *second_terms, indices_at, table, start)
         add(start, indices_at, shares.data_ptr(), _address(shared), _address(shared_gate), out.data_ptr())
         if residual is None:
             return out
@@ -188,10 +234,13 @@ def _without_residual(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 _TENSORS = (
-    "Tensor x, Tensor gate_up, Tensor down, Tensor indices, Tensor shares, Tensor? norm_weight, Tensor? shared,"
-    " Tensor? shared_gate"
+    "Tensor x, Tensor gate_up, Tensor down, Tensor indices, Tensor shares, Tensor? gate_up_scales, Tensor? down_scales,"
+    " Tensor? gate_up_bias, Tensor? down_bias, Tensor? norm_weight, Tensor? shared, Tensor? shared_gate"
 )
-_OPTIONS = "str activation, float eps, float norm_offset"
+_OPTIONS = (
+    "str formats, SymInt[] sizes, str activation, float? limit, float slope, float up_offset, float eps,"
+    " float norm_offset"
+)
 _op = register(
     f"experts({_TENSORS}, {_OPTIONS}) -> Tensor",
     check=_without_residual(check),

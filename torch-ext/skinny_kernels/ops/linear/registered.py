@@ -35,6 +35,8 @@ def _read(
     x, tensors = tensors[0], [*tensors, *[None] * 7]
     weights: list[Matrix] = []
     check_rows("x", x, fp8=True)
+    if len(sizes) != 3 * len(formats.replace(",", " ").split()):
+        raise ValueError("weight is a stack, but it must be (N, K), as in nn.Linear; `experts` takes stacks")
     for format, (data, scales, bias) in zip(f"{formats},,".split(","), WEIGHT_POSITIONS, strict=False):
         if tensors[data] is not None or not weights:
             check_tensor("weight", tensors[data], x.device)

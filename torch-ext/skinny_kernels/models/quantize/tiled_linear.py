@@ -1,4 +1,4 @@
-"""The linear layer with an integer weight."""
+"""The linear layer with a weight of integers or 4-bit floats."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from .linear import QuantizedLinear
 TENSOR_NAMES = ("weight", "weight_groups", "weight_columns")
 
 
-class IntegerLinear(QuantizedLinear):
-    """Its tensors are int32, and the same on every device and in a checkpoint.
+class TiledLinear(QuantizedLinear):
+    """Its tensors are the same on every device and in a checkpoint.
 
     `weight` and `weight_groups` are a `QuantizedWeight`'s `data` and `scales`. If there is a `weight_columns`, column
     i of the weight multiplies column `weight_columns[i]` of the input.
@@ -42,7 +42,7 @@ class IntegerLinear(QuantizedLinear):
         return super().forward(input)
 
     def _real_weight(self) -> Tensor:
-        real = self.operands()[0].dequantize()
+        real = super()._real_weight()
         return real if self.weight_columns is None else real[:, self.weight_columns.argsort()]
 
     def _tensor_names(self) -> tuple[str, ...]:

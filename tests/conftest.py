@@ -43,10 +43,12 @@ def clean_state(monkeypatch, tmp_path):
     torch.manual_seed(0)
 
 
-def _posing(name, config):
+def _posing(name, request):
     if name == ampere.TARGET:
-        return ampere.pose_as_ampere(config)
-    return pose_as(name) if name in AMD_TARGETS else contextlib.nullcontext()
+        return ampere.pose_as_ampere(request.config)
+    # On hundreds of compute units, a tiny model's layers get a block for each row, which is slow to simulate.
+    units = 4 if "models" in request.path.relative_to(request.config.rootpath).parts else None
+    return pose_as(name, units=units) if name in AMD_TARGETS else contextlib.nullcontext()
 
 
 @contextlib.contextmanager
@@ -57,7 +59,7 @@ def running_on(name, request):
     if name == ampere.TARGET and not ampere.can_pose():
         pytest.skip("needs an NVIDIA GPU of compute capability 8.0 or more, and torch sees none")
     device = torch.device("cuda", 0) if name in ON_GPU else torch.device("cpu")
-    with _posing(name, request.config), sk.record_paths() as routes:
+    with _posing(name, request), sk.record_paths() as routes:
         gpu = devices.gpu_of(device)
         if "fp8" in request.fixturenames and gpu and not gpu.manifest.select(weight="fp8"):
             pytest.skip(f"{gpu.manifest.target} has no FP8")

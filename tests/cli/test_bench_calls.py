@@ -9,7 +9,7 @@ import torch
 
 from skinny_cli.bench import calls, common, pages, request, run, shapes
 from skinny_cli.bench.shapes import ModelShape
-from skinny_cli.bench.subject import subject_of
+from skinny_cli.bench.subject import step_bytes, subject_of
 
 CPU = torch.device("cpu")
 TINY = ModelShape("tiny", "llama", (64, 64, 2, 2, 1, 2048), {"initializer_range": 0.3})
@@ -29,8 +29,9 @@ def tiny(shape):
     more = {name: value for name, value in shape.more.items() if name != "num_kv_shared_layers"} | {"head_dim": head}
     more |= {"layer_types": shape.more["layer_types"][-1:]} if "layer_types" in more else {}
     more |= {"linear_num_value_heads": 16} if "qwen3_5" in shape.family else {}
-    more |= {"num_experts": 8, "moe_intermediate_size": 8} if "moe" in shape.family.split("_") else {}
+    more |= {"num_experts": 8, "moe_intermediate_size": 16} if "moe" in shape.family.split("_") else {}
     more |= {"vocab_size_per_layer_input": 256} if shape.family == "gemma4_text" else {}
+    more |= {"num_local_experts": 4} if shape.family == "gpt_oss" else {}
     more |= {"mamba_n_heads": 2} if shape.family == "granitemoehybrid" else {}
     vision = None if shape.vision is None else VISION[shape.family]
     return dataclasses.replace(shape, sizes=(32, 32, layers, 2, 1, 256), more=more, vision=vision)
@@ -98,10 +99,11 @@ def test_a_leak_shows(on_cpu, monkeypatch):
         (shapes.QWEN3_5, 4.20),
         (shapes.GEMMA3_4B, 3.88),
         (shapes.QWEN3_MOE, 3.04),
+        (shapes.GPT_OSS, 3.61),
     ],
 )
 def test_the_floor_counts_the_text_models_matrices(shape, billions):
-    assert subject_of(shape, torch.device("meta")).step_bytes() / 2e9 == pytest.approx(billions, abs=0.01)
+    assert step_bytes(subject_of(shape, torch.device("meta")).stock) / 2e9 == pytest.approx(billions, abs=0.01)
 
 
 @pytest.mark.parametrize("options", [{}, {"num_beams": 4}, SAMPLED], ids=["greedy", "beams", "sampled"])

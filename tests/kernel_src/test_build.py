@@ -10,6 +10,7 @@ import pytest
 
 from kernel_src import targets
 from kernel_src.catalogue import catalogue
+from kernel_src.toolchain.compiler import compile_variant
 from skinny_kernels.runtime.manifest import BINARIES, read_manifest
 
 ROOT = Path(__file__).parents[2]
@@ -21,6 +22,17 @@ def test_each_target_is_built_and_within_its_budget(name):
     assert [variant.name for variant in variants] == [variant.name for variant in catalogue(targets.TARGETS[name])]
     assert len({variant.name for variant in variants}) == len(variants)
     assert sum(len(variant.read()) for variant in variants) <= 20e6
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["gfx90a", "sm_90"])
+def test_a_build_is_reproducible(name, tmp_path, monkeypatch):
+    """One variant of each kernel is compiled anew."""
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    target, built = targets.TARGETS[name], {variant.name: variant for variant in read_manifest(name).variants}
+    for recipe in {recipe.kernel: recipe for recipe in reversed(catalogue(target))}.values():
+        assert compile_variant(recipe, target).kernel == built[recipe.name].read()
+    assert any(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(
@@ -100,8 +112,6 @@ def test_an_install_has_the_same_binaries_and_runs_the_demo(package, target, sou
 
     monkeypatch.setenv("SKINNY_KERNELS_TARGETS", target)
     monkeypatch.delenv("SKINNY_KERNELS_STRICT")  # this machine's GPU may be another
-    if target == "gfx90a":  # the smallest is compiled anew, which shows that a build is reproducible
-        monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path / "triton"))
     site = new_venv(tmp_path / "venv")
     run(
         "python",

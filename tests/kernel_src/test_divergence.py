@@ -6,6 +6,7 @@ as a row count in place of a pointer. Two stores of a run-time type, one after t
 """
 
 import re
+import struct
 import subprocess
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import pytest
 import triton
 
 from kernel_src.targets import TARGETS
+from skinny_kernels.formats import TILED
 from skinny_kernels.runtime.manifest import read_manifest
 
 
@@ -23,15 +25,11 @@ class SassLine(NamedTuple):
 
 
 def parse(sass):
-    lines, labels = [], {}
-    for label, guard, text in re.findall(r"^(\.L\w+):|^ +/\*\w+\*/ +(@\S+ )?([^;]*);", sass, re.MULTILINE):
-        if label:
-            labels[label] = len(lines)
-        else:
-            lines.append((guard, text))
+    lines = re.findall(r"^ +/\*(\w+)\*/ +(@\S+ )?([^;]*);", sass, re.MULTILINE)
+    indices = {int(address, 16): index for index, (address, _, _) in enumerate(lines)}
     code = []
-    for index, (guard, text) in enumerate(lines):
-        targets = [labels[label] for label in re.findall(r"^BRA.*`\((.*)\)", text)]
+    for index, (_, guard, text) in enumerate(lines):
+        targets = [indices[int(address, 16)] for address in re.findall(r"^BRA.* (0x\w+)", text)]
         ends = re.match("BRA|EXIT", text) and not guard and "," not in text
         code.append(SassLine(guard, text, [i for i in targets + [index + 1] * (not ends) if i < len(lines)]))
     return code
@@ -64,22 +62,37 @@ def faults(sass):
     ]
 
 
+def instructions(cubin):
+    """The bytes of its one executable section."""
+    (first,), (size, count) = struct.unpack_from("<Q", cubin, 0x28), struct.unpack_from("<HH", cubin, 0x3A)
+    headers = [struct.unpack_from("<IIQQQQ", cubin, first + i * size) for i in range(count)]
+    (section,) = [cubin[at : at + length] for _, _, flags, _, at, length in headers if flags & 4]
+    return section
+
+
+def disassemblies(variants, target, folder):
+    """In one run, since nvdisasm takes far longer to start than to read a binary. An instruction has 16 bytes."""
+    sections = [instructions(variant.read()) for variant in variants]
+    (folder / "code").write_bytes(b"".join(sections))
+    command = [triton.knobs.nvidia.nvdisasm.path, "-ndf", "-b", target.replace("sm_", "SM"), folder / "code"]
+    lines = iter(re.findall(r"^ +/\*\w+\*/.*\n", subprocess.check_output(command, text=True), re.MULTILINE))
+    return ["".join(next(lines) for _ in range(len(section) // 16)) for section in sections]
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("target", [name for name, target in TARGETS.items() if target.backend == "cuda"])
-def test_no_split_warp_writes_a_uniform_register(target):
-    def disassembly(variant):
-        sass = subprocess.check_output([triton.knobs.nvidia.nvdisasm.path, "-c", "-ndf", variant.path], text=True)
-        # Integer weights are masked by the warp, so their loads split none.
-        return sass.replace("LDG.E.NA", "NOP") if variant.kernel.endswith("_packed") else sass
-
-    assert not [variant.name for variant in read_manifest(target).variants if faults(disassembly(variant))]
+def test_no_split_warp_writes_a_uniform_register(target, tmp_path):
+    variants = read_manifest(target).variants
+    for variant, sass in zip(variants, disassemblies(variants, target, tmp_path), strict=True):
+        # Weights in tiles are masked by the warp, so their loads split none.
+        tiled = variant.params.get("weight") in TILED or variant.kernel.startswith("dequantize_")
+        assert "EXIT" in sass and not faults(sass.replace("LDG.E.NA", "NOP") if tiled else sass), variant.name
 
 
 def test_the_fault_is_found():
     sass = """
-        /*61f0*/  @!P0 BRA `(.L_x_18) ;
+        /*61f0*/  @!P0 BRA 0x6390 ;
         /*6210*/  STG.E.U16 desc[UR24][R4.64+0x20], R13 ;
-.L_x_18:
         /*6390*/  NOP ;
         /*63a0*/  LEA R2, P1, R0.reuse, UR4, 0x1 ;
         /*63b0*/  ULDC UR4, c[0x0][0x288] ;

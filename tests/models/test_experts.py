@@ -56,3 +56,4 @@ def test_tune_reaches_past_the_dense_layers(gpu, tmp_path, may_fall_back):
     pair("qwen3_moe", gpu, torch.bfloat16)[0].config.save_pretrained(tmp_path)
     layer, _ = subjects.steps_from_config(tmp_path, ["bf16"], [1], gpu)
     assert any(getattr(problem, "n", None) == 6 for problem in layer)
+    assert any(getattr(problem, "experts", None) == 6 for problem in layer)

@@ -6,11 +6,12 @@ import re
 
 import pytest
 import torch
-from peft import LoraConfig, get_peft_model
+from peft import LoraConfig, PeftModel, get_peft_model
 from safetensors.torch import load_file, save_file
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import skinny_kernels as sk
+from skinny_cli.bench.subject import take_real_values
 from skinny_kernels.models.quantize.experts import QuantizedExperts
 from skinny_kernels.models.quantize.linear import QuantizedLinear
 
@@ -26,6 +27,7 @@ MIXTURES = {
     "qwen3_moe": WIDTHS,
     "qwen3_5_moe_text": HYBRID | WIDTHS,
     "gpt_oss": {"num_local_experts": 6, "num_experts_per_tok": 2, "sliding_window": 4},
+    "granitemoe": {"num_local_experts": 4},
     "olmoe": {"num_experts": 4, "num_experts_per_tok": 2, "eos_token_id": 2},
 }
 
@@ -37,18 +39,7 @@ def mixture(family, device="cpu", **more):
 def twin_of(stock, model):
     """`stock` in fp32, with the real values of the model's quantised weights."""
     twin = copy.deepcopy(stock).float()
-    for name, layer in model.named_modules():
-        if isinstance(layer, QuantizedLinear):
-            real, (parent, _, leaf) = layer.dequantize(torch.float32), name.rpartition(".")
-            own = getattr(twin.get_submodule(parent), leaf)
-            if isinstance(own, torch.nn.Linear):
-                own.weight.data.copy_(real)
-            elif stock.config.model_type == "gpt_oss":
-                rows = own.data.mT
-                rows = rows.unflatten(1, (-1, 2)).transpose(1, 2) if leaf == "gate_up_proj" else rows
-                rows.copy_(real.view(rows.shape))
-            else:
-                own.data.copy_(real.view(own.shape))
+    take_real_values(twin, model, [name for name, layer in model.named_modules() if isinstance(layer, QuantizedLinear)])
     return twin
 
 
@@ -66,13 +57,14 @@ def assert_close_in_fp32(model, twin):
         ("gpt_oss", {"experts": "mxfp4"}),
         ("gpt_oss", {"down_proj": "int8"}),
         ("olmoe", "nvfp4"),
+        ("granitemoe", "int8"),
     ],
     ids=str,
 )
 def test_they_decode_as_their_real_values_do_and_reopen(references, on_references, tmp_path, family, weights):
     stock = mixture(family)
     report = sk.accelerate(model := copy.deepcopy(stock), weights=weights)
-    assert report.decoding == ("graph" if family == "olmoe" else "fused"), report
+    assert report.decoding == ("graph" if family in ("olmoe", "granitemoe") else "fused"), report
     assert any("experts" in name for name in report.quantised)
     assert not report.quantised.keys() & report.unquantised.keys()
     assert sk.accelerate(model, weights=weights).quantised == report.quantised
@@ -115,6 +107,60 @@ def test_they_take_no_adapter_but_the_other_layers_do():
     adapted = get_peft_model(model, LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
     adapted(torch.tensor([[5, 9, 3]])).logits.float().square().mean().backward()
     assert all(parameter.grad.any() for parameter in adapted.parameters() if parameter.requires_grad)
+
+
+def test_an_adapter_on_the_stacks_is_kept_or_refused(tmp_path):
+    stock = mixture("qwen3_moe")
+    targets = {"target_modules": ["q_proj"], "target_parameters": ["experts.down_proj"]}
+    adapted = get_peft_model(copy.deepcopy(stock), LoraConfig(**targets, init_lora_weights=False))
+    adapted.save_pretrained(tmp_path)
+    report = sk.accelerate(adapted, weights="int8")
+    assert not any("experts" in name for name in report.quantised) and logits(adapted).isfinite().all()
+    sk.accelerate(stock, weights="int8")
+    before = logits(stock)
+    with pytest.raises(TypeError, match="take no adapter"):
+        PeftModel.from_pretrained(copy.deepcopy(stock), tmp_path)
+    with pytest.raises(TypeError, match="take no adapter"):
+        stock.load_adapter(str(tmp_path))
+    assert torch.equal(logits(stock), before)
+
+
+def test_what_is_not_quantised_still_trains_and_can_be_set():
+    sk.accelerate(model := mixture("gpt_oss"), weights={"down_proj": "int8"})
+    layer = model.model.layers[0].mlp.experts
+    model(torch.tensor([[5, 9, 3]])).logits.float().square().mean().backward()
+    assert all(each.grad.any() for each in (*layer.gate_up_proj.parameters(), layer.down_proj.bias))
+    before, layer.limit = logits(model), 0.1
+    assert not torch.equal(logits(model), before)
+
+
+def test_the_model_below_the_head_reopens(tmp_path):
+    sk.accelerate(model := mixture("mixtral"), weights={"experts.down_proj": "nvfp4"})
+    model.model.save_pretrained(tmp_path)
+    assert_same_bits(snapshot(sk.load(tmp_path)), snapshot(model.model))
+
+
+@pytest.mark.slow
+def test_they_compile_whole():
+    sk.accelerate(model := mixture("gpt_oss"), weights="mxfp4")
+    layer = model.model.layers[0].mlp.experts
+    inputs = torch.randn(2, 64).bfloat16(), torch.tensor([[0, 3], [5, 1]]), torch.rand(2, 2)
+    with torch.no_grad():
+        assert torch.equal(torch.compile(layer, fullgraph=True, backend="aot_eager")(*inputs), layer(*inputs))
+
+
+@pytest.mark.parametrize("lost", ["gate_up_proj.weight", "gate_up_proj.bias"])
+def test_our_own_without_a_16_bit_tensor_is_refused(tmp_path, lost):
+    sk.accelerate(model := mixture("gpt_oss"), weights={"down_proj": "int8"})
+    model.save_pretrained(tmp_path)
+    drop(tmp_path, lost)
+    with pytest.raises(ValueError, match=f"lacks .*{lost}"):
+        sk.load(tmp_path)
+
+
+def drop(folder, end):
+    tensors = {key: t.clone() for key, t in load_file(folder / "model.safetensors").items() if not key.endswith(end)}
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 def test_offloaded_experts(tmp_path):
@@ -169,14 +215,14 @@ PACKERS = {
 }
 
 
-def write_linears(folder, family, packer, skip="$^", drop="$^"):
+def write_linears(folder, family, packer, skip="$^", missing="$^"):
     """A linear layer for each part of each expert, as packers write them. Returns the model of their real values."""
     sizes = {"hidden_size": 128, "intermediate_size": 256, "moe_intermediate_size": 256, "head_dim": 32}
     stock, (pack, settings), reals = mixture(family, **sizes), PACKERS[packer], {}
 
     def change(key, weight):
         parts, reals[key] = ({"weight": weight}, weight) if re.search(skip, key) else pack(weight)
-        return {} if re.search(drop, key) else {key.removesuffix("weight") + leaf: t for leaf, t in parts.items()}
+        return {} if re.search(missing, key) else {key.removesuffix("weight") + leaf: t for leaf, t in parts.items()}
 
     rewrite(folder, stock, settings, change)
     rewrite(folder / "real", stock, None, lambda key, _: {key: reals[key].float()})
@@ -195,7 +241,7 @@ def write_linears(folder, family, packer, skip="$^", drop="$^"):
 def test_a_packers_experts_become_stacks(tmp_path, family, packer, skip):
     twin = write_linears(tmp_path, family, packer, skip)
     model = sk.load(tmp_path)
-    assert isinstance(model.model.layers[1].mlp.experts, QuantizedExperts)
+    assert [isinstance(layer.mlp.experts, QuantizedExperts) for layer in model.model.layers] == ["0" not in skip, True]
     assert_close_in_fp32(model, twin)
     model.save_pretrained(tmp_path / "again")
     assert_same_bits(snapshot(sk.load(tmp_path / "again")), snapshot(model))
@@ -212,7 +258,7 @@ def test_block_scales_reach_the_kernels(gpu, fp8, tmp_path):
 
 @pytest.mark.parametrize(
     ("options", "message"),
-    [({"skip": r"experts\.2\."}, "differ in format"), ({"drop": r"3\.up_proj"}, "lacks .*3.up_proj")],
+    [({"skip": r"experts\.2\."}, "differ in format"), ({"missing": r"3\.up_proj"}, "lacks .*3.up_proj")],
 )
 def test_experts_that_make_no_stack_are_refused(tmp_path, options, message):
     write_linears(tmp_path, "qwen3_moe", "nvfp4", **options)
@@ -250,7 +296,6 @@ def test_gpt_oss_opens_as_transformers_reads_it(references, tmp_path):
 @pytest.mark.parametrize("lost", ["down_proj_scales", "down_proj_bias"])
 def test_gpt_oss_without_a_tensor_is_refused(tmp_path, lost):
     write_gpt_oss(tmp_path)
-    tensors = {key: t.clone() for key, t in load_file(tmp_path / "model.safetensors").items() if not key.endswith(lost)}
-    save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
+    drop(tmp_path, lost)
     with pytest.raises(ValueError, match=f"has no {lost}"):
         sk.load(tmp_path)

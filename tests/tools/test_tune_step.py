@@ -8,10 +8,13 @@ import torch
 
 import skinny_kernels as sk
 from skinny_kernels.ops.attention.choice import AttentionProblem, choose_attention, default_partition
+from skinny_kernels.ops.experts import choice as experts_choice
+from skinny_kernels.ops.experts.choice import ExpertsProblem
 from skinny_kernels.ops.linear.choice import APART, choose, ways
 from skinny_kernels.ops.linear.problem import Problem
 from skinny_kernels.runtime import plans, tuning_file
 from skinny_kernels.tools import contest, samples, subjects
+from skinny_kernels.tools.experts_cases import Mixture
 
 from ..models.test_swap import tiny
 from ..support import bare_gpu
@@ -48,6 +51,20 @@ def test_every_way_of_a_form_is_right_and_the_winner_is_used(mi300, clock, tune_
     with sk.record_paths() as routes:
         assert gemm.is_right()
     assert [route.detail for route in routes] == [str(result.best.choice)]
+
+
+@pytest.mark.parametrize("kinds", [[("bf16", 128)] * 2, [("nvfp4", 16), ("fp8", 128)]], ids=str)
+def test_experts_are_tuned(mi300, clock, tune_step, kinds):
+    p = ExpertsProblem("bf16", 3, 2, 5, 32, 16, True, tuple(kinds))
+    default, listed = experts_choice.choose_tiles(mi300.gpu, p), experts_choice.ways(mi300.gpu, p)
+    clock.rule = lambda routes: 1.0 + any(route.detail == str(default) for route in routes)
+    (result,) = tune_step(p)
+    assert not result.wrong and (result.best.choice != default) == (len(listed) > 1)
+    assert experts_choice.choose_tiles(mi300.gpu, p._replace(rows=5)) == result.best.choice
+    sample = Mixture(p, CPU, 1)
+    assert sample.is_right()
+    sample.routings[0] = (sample.routings[0] + 1) % 5
+    assert not sample.is_right()
 
 
 @pytest.mark.parametrize("p", [QKV, INT4_GATE_UP, INT4], ids=str)
@@ -142,8 +159,7 @@ def test_a_tuned_split_of_integer_weights_is_held_to_the_cap(monkeypatch):
 
 
 def test_a_fused_forms_separate_launches_are_held_to_the_cap(clock, tune_step):
-    """No fused kernel takes this K."""
-    p = Problem("bf16", "bf16", "outer", 2, 2, 16392, True, parts=(1, 1), norm=True)
+    p = Problem("bf16", "bf16", "outer", 2, 2, 16384, True, parts=(2,), norm=True)
     for mib in (0, 1):
         tune_step(p._replace(m=1 + mib), workspace_mib=mib)
         assert any("gemm_skinny" in route.detail for route in clock.timed)

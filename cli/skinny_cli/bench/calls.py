@@ -18,7 +18,7 @@ from . import shapes
 from .common import BASELINE, Bench, Results, Row, release_memory, target
 from .request import Request, per_token, race
 from .shapes import ModelShape
-from .subject import Subject, subject_of
+from .subject import Subject, step_bytes, subject_of, take_real_values
 
 PROMPT = 128
 # A step's time is the difference between a short answer and a longer one, which takes the prefill out.
@@ -35,9 +35,10 @@ _MOST_SECONDS = 12  # for the many calls
 class _Trial:
     """A subject, and the accelerated copy that its cases share."""
 
-    def __init__(self, bench: Bench, subject: Subject) -> None:
+    def __init__(self, bench: Bench, subject: Subject, shape: ModelShape) -> None:
         self.bench, self.subject, self.model = bench, subject, subject.copy()
-        report = bench.kernel.accelerate(self.model)
+        report = bench.kernel.accelerate(self.model, weights=shape.weights and {shape.quantised: shape.weights})
+        take_real_values(subject.stock, self.model, list(report.quantised))  # in place: a third model would not fit
         self.decoding = getattr(report, "decoding", "eager" if report.unfused else "fused")
         self.steps, self.turns = (2 * STEPS, 7) if subject.weight_bytes() < _SMALL_BYTES else (STEPS, 2)
 
@@ -73,7 +74,7 @@ class _Trial:
 
 def _floor(trial: _Trial, must: float | None = None) -> Iterator[Row]:
     (step,) = trial.step_times((1, {}))
-    floor, what = trial.subject.step_bytes() / trial.bench.ceiling / 1000, "a step's share of the floor"
+    floor, what = step_bytes(trial.model) / trial.bench.ceiling / 1000, "a step's share of the floor"
     yield trial.row(what, step, floor) | target(what, floor / step, must)
 
 
@@ -234,6 +235,7 @@ EXPERTS_CASES: list[Case] = [
     ("steps", shapes.MIXTRAL, _family, {"must": 0.85}),
     ("steps", shapes.QWEN3_MOE, _family, {"must": None, "batches": (1, 8, 32)}),
     *((f"prompt of {length}", shapes.QWEN3_MOE, _prefill, {"prompt": length}) for length in (128, 4096)),
+    *(("steps", shape, _family, {"must": None, "batches": (1,)}) for shape in (*shapes.QUANTISED_MOE, shapes.GPT_OSS)),
     ("unseen", shapes.QWEN3_5_MOE, _floor, {}),
 ]
 
@@ -263,7 +265,7 @@ def _run(bench: Bench, listed: list[Case]) -> Results:
             trials.clear()  # first, since the GPU may not hold two models
             subject_of.cache_clear()
             release_memory()
-            trials[shape] = _Trial(bench, subject_of(shape, bench.device))
+            trials[shape] = _Trial(bench, subject_of(shape, bench.device), shape)
         return trials[shape]
 
     def measure(shape: ModelShape, function: Callable[..., Iterator[Row]], arguments: dict[str, Any]) -> Iterator[Row]:

@@ -17,7 +17,7 @@ from rich.progress import track
 from .common import Bench, Build, Results, Row, own_tuning_cache, release_memory, require_close, target, timed
 from .request import Request, per_token
 from .shapes import LLAMA_1B, LLAMA_8B, QWEN3, ModelShape
-from .subject import subject_of
+from .subject import step_bytes, subject_of
 
 EAGER_STEPS = 5
 _JOB_BYTES = 21e9  # of GPU memory for one compiled case
@@ -130,7 +130,7 @@ def _measure(bench: Bench, work: Workload) -> Iterator[Row]:
     row |= _settings(bench, work, models, request, reference, tuned="tune, s" in row)
     row |= {"accelerate, s": milliseconds / 1000, "first call, s": (first - row["ours"] * work.new) / 1000}
     if not work.weights:
-        row["floor"] = subject.step_bytes() / bench.ceiling / 1000
+        row["floor"] = step_bytes(subject.stock) / bench.ceiling / 1000
     if "stock" not in bench.skipped:
         with _afresh(bench, models):
             row |= per_token(

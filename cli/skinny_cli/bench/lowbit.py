@@ -1,4 +1,4 @@
-"""`linear` on integer weights, against Humming, GemLite and torch's int4 GEMM."""
+"""`linear` on integer weights, against Humming, GemLite and torch's int4 GEMM; and on 4-bit floats, against those."""
 
 import dataclasses
 import functools
@@ -17,6 +17,7 @@ from .lowbit_peers import GROUP, Layer, Sample, installed
 # Bits, row counts, the column to compare with, and how many times its speed we must have.
 CASES = [(4, (1, 8), "best peer", 1.4), (2, (1, 8), "best peer", 1.7), (4, (16, 32), "Humming", 1.0)]
 CASES += [(bits, (1, 8), "Humming", 1.0) for bits in (3, 5, 6, 8)]
+FLOATS = ("mxfp4", "nvfp4")
 
 
 def _in_turn(layers: Sequence[Layer], x: Tensor) -> Call:
@@ -35,24 +36,28 @@ def random_weight(bench: Bench, bits: int, n: int, k: int) -> tuple[Any, Sample]
     return _quantized_weight(bench.kernel, bits, values, scale), Sample(bits, values, scale, real)
 
 
-def _our_layers(kernel: Any, sample: Sample, copies: int) -> list[Layer]:
-    weight = _quantized_weight(kernel, sample.bits, sample.values, sample.scale)
+def _copies(bench: Bench, kernel: Any, weight: Any) -> tuple[list[Layer], int]:
+    """Layers on enough copies to overflow the GPU's cache, and how many calls to time."""
+    size = weight.data.nbytes + weight.scales.nbytes
+    count = -(-bench.timing.ROTATION_BYTES // size)
     weights = [
-        dataclasses.replace(weight, data=weight.data.clone(), scales=weight.scales.clone()) for _ in range(copies)
+        dataclasses.replace(weight, data=weight.data.clone(), scales=weight.scales.clone()) for _ in range(count)
     ]
-    return [functools.partial(kernel.linear, weight=each, static_weight=True) for each in weights]
+    layers: list[Layer] = [functools.partial(kernel.linear, weight=each, static_weight=True) for each in weights]
+    return layers, bench.timing.calls_for(count, size)
 
 
 def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Iterator[Row]:
     weight, sample = random_weight(bench, bits, n, k)
     size = weight.data.nbytes + weight.scales.nbytes
-    copies = -(-bench.timing.ROTATION_BYTES // size)
-    calls = bench.timing.calls_for(copies, size)
-    ours = {build.kernel: _our_layers(build.kernel, sample, copies) for build in bench.builds.values()}
+    ours = {}
+    for build in bench.builds.values():
+        own = _quantized_weight(build.kernel, bits, sample.values, sample.scale)
+        ours[build.kernel], calls = _copies(bench, build.kernel, own)
     peers = {}
     for name, make in installed(bits, max(counts)):
         if name not in bench.skipped:
-            theirs = [make(sample) for _ in range(copies)]
+            theirs = [make(sample) for _ in ours[bench.kernel]]
             peers[name] = list(zip(*(copy.settings for copy in theirs), strict=True)), theirs[0].real()
     variants = bench.part("runtime.devices").gpu_of(bench.device).manifest.select(dtype="bf16", weight=f"int{bits}")
     synchronize(bench.device)
@@ -82,6 +87,20 @@ def _rows(bench: Bench, bits: int, counts: Sequence[int], n: int, k: int) -> Ite
         yield measure(torch.randn(m, k, dtype=torch.bfloat16, device=bench.device))
 
 
+def _float4_row(bench: Bench, m: int, n: int, k: int) -> Row:
+    """The time of each 4-bit format on one weight."""
+    real, x = (torch.randn(rows, k, dtype=torch.bfloat16, device=bench.device) for rows in (n, m))
+    row: Row = {}
+    for format in ("int4", *FLOATS):
+        weight = bench.kernel.quantize_weight(real, format)
+        layers, calls = _copies(bench, bench.kernel, weight)
+        synchronize(bench.device)
+        require_close(format, layers[0](x), x.float() @ weight.dequantize().t(), 0.01)
+        with bench.force():
+            row[format] = bench.timing.graph_time(_in_turn(layers, x), calls, 3)
+    return row
+
+
 def lowbit_suite(bench: Bench) -> Results:
     """bf16 activations and static weights in groups of 128, on the five Llama 8B shapes. The peers are torch's int4
     GEMM and, where they are installed, Humming, with its own choice of kernel and the better of PDL on and off, and
@@ -97,5 +116,7 @@ def lowbit_suite(bench: Bench) -> Results:
         summary.append(target(f"{what}: share of the floor", mean(some, "floor", "ours")))
         if peer in some[0]:
             summary.append(target(f"{what}: x {peer}", mean(some, peer, "ours"), must))
+    fours = [_float4_row(bench, m, *shape) for m in (1, 8) for shape in SHAPES["8B"]]
+    summary += [target(f"{name}, M = 1 and 8: x our int4", mean(fours, "int4", name), 0.85) for name in FLOATS]
     summary.append(target("default time over our best variant's", mean(rows, "ours", "our best variant")))
     return Results(rows, summary)

@@ -12,7 +12,7 @@ from .shapes import ModelShape
 
 
 class Subject:
-    """`stock` is never changed. It is the reference for its copies."""
+    """`stock` is the reference for its copies, and is never accelerated."""
 
     def __init__(self, stock: Any) -> None:
         self.stock = stock
@@ -30,23 +30,41 @@ class Subject:
 
     def dequantised(self, model: Any, names: list[str]) -> Any:
         """A stock model with the values that `model`'s quantised layers of these names stand for."""
-        reference = self.copy()
-        for name in names:
-            weight, _, scale = model.get_submodule(name).operands()
-            real = weight.dequantize() if scale is None else weight.float() * scale.reshape(-1, 1)
-            reference.get_submodule(name).weight = nn.Parameter(real.bfloat16())
+        take_real_values(reference := self.copy(), model, names)
         return reference
 
     def weight_bytes(self) -> int:
         return sum(parameter.nbytes for parameter in self.stock.parameters())
 
-    def step_bytes(self) -> int:
-        """Of the weights that one sequence's decoding step multiplies by."""
-        modules = (*self.stock.get_decoder().modules(), self.stock.lm_head)
-        dense = sum(module.weight.nbytes for module in modules if isinstance(module, nn.Linear))
-        blocks = [(each.gate, each.experts) for each in modules if "experts" in each._modules]
-        chosen = (router.top_k * sum(stack[0].nbytes for stack in experts.parameters()) for router, experts in blocks)
-        return dense + sum(chosen) + sum(router.weight.nbytes for router, _ in blocks)
+
+def take_real_values(stock: Any, model: Any, names: list[str]) -> None:
+    """New parameters for `stock`, in its own layout, from `model`'s quantised layers of these names."""
+    for name in names:
+        parent, _, leaf = name.rpartition(".")
+        owner = stock.get_submodule(parent)
+        owner, leaf = (owner, leaf) if leaf in owner._parameters else (getattr(owner, leaf), "weight")
+        old = getattr(owner, leaf)
+        real = model.get_submodule(name).dequantize(old.dtype)
+        if getattr(owner, "is_transposed", False):
+            real = real.view(old.mT.shape)
+            alternate = leaf == "gate_up_proj" and not owner.is_concatenated
+            real = (real.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2) if alternate else real).mT.contiguous()
+        setattr(owner, leaf, nn.Parameter(real.view(old.shape)))
+
+
+def step_bytes(model: Any) -> int:
+    """Of the weights and scales that one sequence's decoding step multiplies by."""
+
+    def size(module: nn.Module) -> int:
+        return sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))
+
+    modules = {*model.get_decoder().modules(), model.lm_head}
+    total = 0
+    for block in [module for module in modules if "experts" in module._modules]:
+        router = next(child for child in block.children() if hasattr(child, "top_k"))
+        total += size(router) + size(block.experts) * router.top_k // len(router.weight)
+        modules -= set(block.experts.modules())
+    return total + sum(size(module) for module in modules if isinstance(module, nn.Linear))
 
 
 @functools.lru_cache(1)

@@ -18,9 +18,9 @@ from .decode.install import install, uninstall
 from .decode.survey import Decoding, survey, why_unfused
 from .decode.ways import RefutedError
 from .matching import match
-from .quantize.apply import choose_layers, quantize_layers
+from .quantize.apply import choose_layers, owners, quantize_layers
 from .quantize.dropped_scales import check_scales_applied
-from .quantize.experts import QuantizedExperts
+from .quantize.experts import QuantizedExperts, load_adapter
 from .quantize.linear import QuantizedLinear
 from .quantize.patterns import Weights, read_rules
 from .stock_code import Witness
@@ -98,6 +98,9 @@ def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128) ->
     for module, layer in plan.items():
         if not isinstance(module, QuantizedLinear):
             swaps.swap(module, layer)
+    if any(isinstance(module, QuantizedExperts) for module in model.modules()):
+        for owner in owners(model):  # for good, as the experts are
+            owner.__dict__["load_adapter"] = swaps.Override(owner, "load_adapter", load_adapter, Witness((), ()))
     if generators:
         report.decoding, report.unfused = survey(generators[0], report.unfused)
     report.notes += _notes(plan)

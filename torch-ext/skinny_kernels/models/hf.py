@@ -285,6 +285,13 @@ def save_unconverted(model: Any, keys: list[str]) -> None:
             model._weight_conversions = []
 
 
+def save_as_it_is(model: nn.Module) -> None:
+    """Neither the model nor a part of it renames or rearranges any tensor in `save_pretrained`."""
+    for module in model.modules():
+        if hasattr(type(module), "save_pretrained"):
+            module.__dict__["_weight_conversions"] = []
+
+
 def tied_keys(model: Any) -> set[str]:
     return {*model.all_tied_weights_keys, *model.all_tied_weights_keys.values()}
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ops.attention.choice import AttentionProblem
+from ..ops.experts.choice import ExpertsProblem
 from ..ops.linear.choice import VENDOR
 from ..ops.linear.problem import Problem
 from ..runtime.launch import ceil_div
@@ -16,6 +17,7 @@ from ..runtime.paths import record_paths
 from ..runtime.plans import force, observe
 from ..runtime.tuning_file import Runner, runner_of
 from . import timing
+from .experts_cases import Mixture, bytes_read
 from .samples import Decoding, Gemm
 
 MARGIN = 0.03  # of an average call's time, that a rival must save
@@ -23,8 +25,8 @@ _FINALISTS = 3
 _REPLAYS = 9  # of each finalist
 LENGTHS = (192, 768, 3072)  # of the KV cache. One partition serves all lengths, so it is timed at these.
 _MOST_TURNS = 64  # through a layer's weights; a model that needs more to overflow the GPU's cache fits in it
-AnyProblem = Problem | AttentionProblem
-Sample = Gemm | Decoding
+AnyProblem = Problem | AttentionProblem | ExpertsProblem
+Sample = Gemm | Decoding | Mixture
 
 
 class Layer(NamedTuple):
@@ -55,6 +57,8 @@ class Inputs:
     def sample(self, p: AnyProblem, copies: int = 1, length: int = 0) -> Sample:
         if isinstance(p, Problem):
             return Gemm.make(p, self.device, total_bytes=copies * p.n * p.k_bytes)
+        if isinstance(p, ExpertsProblem):
+            return Mixture(p, self.device, copies)
         length = length or LENGTHS[0]
         copies = min(copies, ceil_div(timing.ROTATION_BYTES, _cache_bytes(p, length)))
         return Decoding(p, self.device, length, copies)
@@ -68,7 +72,7 @@ class Inputs:
 
     @functools.cached_property
     def layer(self) -> Layer:
-        size = max(1, sum(p.n * p.k_bytes for p in self.calls if isinstance(p, Problem)))
+        size = max(1, sum(map(_weight_bytes, self.calls)))
         copies = ceil_div(timing.ROTATION_BYTES, size)
         if len(self.problems) == 1 and size > 1:
             return Layer([self.sample(self.calls[0], copies)], timing.calls_for(copies, size))
@@ -84,6 +88,10 @@ class Inputs:
                 sample = self.sample(p, turns, length)
                 layers.append(Layer([sample if each.problem == p else each for each in members], turns))
         return sample, layers
+
+
+def _weight_bytes(p: AnyProblem) -> int:
+    return p.n * p.k_bytes if isinstance(p, Problem) else bytes_read(p) if isinstance(p, ExpertsProblem) else 0
 
 
 def _cache_bytes(p: AttentionProblem, length: int) -> int:

@@ -1,14 +1,17 @@
 """Inputs for `route` and `experts`, and the error of a call on them."""
 
+import functools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..formats import TILED, QuantizedWeight
+from ..formats import BY_NAME, TILED, QuantizedWeight
 from ..ops.experts.call import exact_experts
+from ..ops.experts.choice import ExpertsProblem
 from ..ops.experts.op import call_of, experts
 from ..ops.experts.route import choose_experts, exact_choice
 from ..ops.linear.problem import queue_bytes
@@ -64,13 +67,58 @@ def exact(arguments: dict[str, Any]) -> Tensor:
     return exact_experts(*call_of(**arguments), wide=torch.float64)
 
 
-def error(arguments: dict[str, Any]) -> float:
-    """The normalised x and the gated values are rounded, so each term of a result is off by a rounding or two."""
-    expected, result = exact(arguments), experts(**arguments)
+def _expectation(arguments: dict[str, Any]) -> tuple[Tensor, Tensor]:
+    """The exact result, and the noise: x's norm and the gated values are rounded, so each term is off a little."""
     own = exact({name: arguments[name] for name in arguments.keys() - {"residual", "shared", "shared_gate"}})
-    return samples.error(
-        result, expected, 6 * torch.finfo(result.dtype).eps * own.square().mean(-1, keepdim=True).sqrt()
-    )
+    return exact(arguments), 6 * torch.finfo(arguments["x"].dtype).eps * own.square().mean(-1, keepdim=True).sqrt()
+
+
+def error(arguments: dict[str, Any]) -> float:
+    expectation = _expectation(arguments)
+    return samples.error(experts(**arguments), *expectation)
+
+
+def bytes_read(p: ExpertsProblem) -> int:
+    """Of the weights, at most."""
+    gate_up, down = (BY_NAME[name].bits for name, _ in p.kinds)
+    return min(p.pairs, p.experts) * p.width * p.inner * (2 * gate_up + down) // 8
+
+
+class Mixture:
+    """Inputs for a problem, with routings to be used in turn. A few experts are repeated, each in memory of its own."""
+
+    def __init__(self, p: ExpertsProblem, device: torch.device, copies: int) -> None:
+        self.problem, generator = p, torch.Generator(device).manual_seed(0)
+        self.arguments: dict[str, Any] = {"x": samples.random(generator, p.dtype, p.rows, p.width)}
+        self.arguments["shares"] = samples.random_scale(generator, p.rows, p.top_k)
+        self.arguments["norm_weight"] = samples.random(generator, p.dtype, p.width) if p.norm else None
+        sizes = {"gate_up": (2 * p.inner, p.width), "down": (p.width, p.inner)}
+        for (name, size), (format, group) in zip(sizes.items(), p.kinds, strict=True):
+            self.arguments[name] = _repeated(
+                random_stack(generator, format, min(3, p.experts), *size, group), p.experts
+            )
+        scores = torch.rand(copies, p.rows, p.experts, generator=generator, device=device)
+        self.routings = [each.topk(p.top_k).indices for each in scores]
+
+    def run(self, turn: int = 0) -> Tensor:
+        return experts(indices=self.routings[turn % len(self.routings)], **self.arguments)
+
+    @functools.cached_property
+    def _expected(self) -> tuple[Tensor, Tensor]:
+        return _expectation(self.arguments | {"indices": self.routings[0]})
+
+    def is_right(self) -> bool:
+        return samples.error(self.run(), *self._expected) <= 1
+
+
+def _repeated(few: Any, count: int) -> Any:
+    def repeat(tensor: Tensor) -> Tensor:
+        order = torch.arange(count * len(tensor) // few.shape[0], device=tensor.device) % len(tensor)
+        return tensor.view(torch.uint8)[order].view(tensor.dtype)
+
+    if isinstance(few, Tensor):
+        return repeat(few)
+    return replace(few, shape=(count, *few.shape[1:]), data=repeat(few.data), scales=repeat(few.scales))
 
 
 def gemm_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:

@@ -11,6 +11,7 @@ from torch import nn
 from ..models.accelerate import accelerate
 from ..models.decode.decoder import UnfusableError
 from ..models.decode.families import family_of
+from ..ops.experts.choice import ExpertsProblem
 from ..ops.linear.problem import Problem
 from ..runtime import paths
 from ..runtime.plans import observe
@@ -48,6 +49,10 @@ def linear_shapes(model_id: str) -> list[tuple[int, int]]:
     return sorted({(m.out_features, m.in_features) for m in _on_meta(model_id).modules() if isinstance(m, nn.Linear)})
 
 
+def _rows(p: Any) -> int:
+    return p.m if isinstance(p, Problem) else p.rows if isinstance(p, ExpertsProblem) else p.batch
+
+
 def steps_of(model: Any, batches: Sequence[int]) -> list[list[Any]]:
     """For each batch size, the problems of a layer in their order; and apart from them, the head's."""
     groups, vocabulary = [], model.config.get_text_config().vocab_size
@@ -57,7 +62,7 @@ def steps_of(model: Any, batches: Sequence[int]) -> list[list[Any]]:
         options |= {"num_return_sequences": 1, "pad_token_id": 0}
         with paths.trial():
             seen = observe(lambda: model.generate(prompt, attention_mask=torch.ones_like(prompt), **options))  # noqa: B023
-        step = [p for p in seen if (p.m if isinstance(p, Problem) else p.batch) == batch]
+        step = [p for p in seen if _rows(p) == batch]
         head = [p for p in step if isinstance(p, Problem) and p.n == vocabulary and not (p.gate or p.residual)]
         groups += [group for group in ([p for p in step if p not in head], head) if group]
     if not groups:

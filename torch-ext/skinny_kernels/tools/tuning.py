@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 import torch
 
 from ..ops.attention import choice as attention_choice
-from ..ops.attention.choice import Partition
+from ..ops.attention.choice import AttentionProblem, Partition
+from ..ops.experts import choice as experts_choice
 from ..ops.linear import choice as gemm_choice
 from ..ops.linear import cost
 from ..ops.linear.problem import MOST_ROWS, ROW_COUNTS, SINGLE, Choice, Problem, row_count
@@ -27,7 +28,7 @@ _FOR_EACH_BINARY = 4  # candidates that are timed in a layer
 
 
 class Timing(NamedTuple):
-    choice: Choice | Partition | str
+    choice: Choice | Partition | experts_choice.Tiles | str
     microseconds: float
 
 
@@ -75,7 +76,7 @@ def tune(
     device: torch.device | str | int | None = None,
     progress: Progress = count_on_stderr,
 ) -> TuneReport:
-    """Find the fastest way to run `linear` and `decode_attention` on this GPU. Later calls, in any process, use it.
+    """Find the fastest way to run `linear`, `decode_attention` and `experts` on this GPU, for all later calls.
 
     Each problem's results are saved as soon as it is done, and are not measured again, so an interrupted
     run resumes. While it runs it overrides the choice of variant in the whole process.
@@ -87,7 +88,8 @@ def tune(
         rows: row counts, and a model's batch sizes. A GEMM's result serves those that round up as its own does, to
             1, 8, 16, 32 or 64.
         formats: x's and the weight's types: "bf16", "fp16", "fp8", "bf16-fp8" or "fp16-fp8", the last three also
-            with "-blocks", for block scales; or such as "bf16-int4", in groups of 128. A loaded model has its own.
+            with "-blocks", for block scales; or such as "bf16-int4", in groups of 128, or "bf16-mxfp4".
+            A loaded model has its own.
         static_weight: tune only for calls that pass this value. None tunes for both.
         workspace_mib: skip candidates that need more. By default, the cap that calls use.
         device: by default a loaded model's, or else the current GPU.
@@ -140,7 +142,9 @@ def _plain_problems(
 
 
 def _ways(gpu: Gpu, p: AnyProblem) -> Sequence[Any]:
-    return gemm_choice.ways(gpu, p) if isinstance(p, Problem) else attention_choice.ways(gpu, p)
+    if isinstance(p, AttentionProblem):
+        return attention_choice.ways(gpu, p)
+    return gemm_choice.ways(gpu, p) if isinstance(p, Problem) else experts_choice.ways(gpu, p)
 
 
 def promising(gpu: Gpu, p: Any, ways: Sequence[Any]) -> Iterator[Any]:

@@ -36,7 +36,8 @@ def make_room(name: str, module: Any, headers: Headers, floats: Sequence[Float4S
     hf.mark_initialized(module)
     if is_own:
         QuantizedExperts.convert(module)
-        _require(headers, [f"{name}.{leaf}" for leaf in STACKS])
+        for leaf, linear in module.named_children():
+            _require(headers, [f"{name}.{leaf}"], *dict(linear.named_parameters()))
         return None
     if parts:
         return _hold_linears(name, module, headers, parts)
@@ -45,13 +46,17 @@ def make_room(name: str, module: Any, headers: Headers, floats: Sequence[Float4S
     return _hold_blocks(name, module, headers[name])
 
 
-def _require(headers: Headers, names: list[str]) -> None:
-    """transformers would fill a missing one at random."""
-    if missing := [name for name in names if name not in headers]:
-        raise inconsistent(f"it lacks {missing[0]}")
+def _require(headers: Headers, names: list[str], *leaves: str) -> None:
+    """transformers would fill a missing tensor at random."""
+    for name in names:
+        if name not in headers:
+            raise inconsistent(f"it lacks {name}")
+        if missing := [leaf for leaf in leaves if leaf not in headers[name]]:
+            raise inconsistent(f"it lacks {name}.{missing[0]}")
 
 
 def _hold_linears(name: str, module: Any, headers: Headers, parts: Sequence[str]) -> Callable[[], None]:
+    stock, children = type(module), dict(module._modules)
     down = QuantizedExperts.take_over(module)["down_proj"]
     count, width, inner = down.shape
     _require(headers, names := [f"{name}.{expert}.{part}" for expert in range(count) for part in parts])
@@ -68,6 +73,14 @@ def _hold_linears(name: str, module: Any, headers: Headers, parts: Sequence[str]
         for leaf, own in zip(STACKS, (parts[:2], parts[2:]), strict=True):
             linears = [expert.pop(part) for expert in experts for part in own]
             module.add_module(leaf, _stacked(f"{name}.{leaf}", linears).train(module.training))
+        if not any(
+            isinstance(linear, QuantizedLinear) for linear in module.children()
+        ):  # so it stays transformers' own
+            stacks = {
+                leaf: nn.Parameter(each.weight.unflatten(0, (count, -1))) for leaf, each in module.named_children()
+            }
+            module.__class__, module._modules = stock, children
+            module._parameters.update(stacks)
 
     return stack
 
@@ -77,7 +90,9 @@ def _stacked(name: str, linears: list[Any]) -> nn.Linear:
     if any(linear.weight.is_meta for linear in linears):
         raise offloaded(name)
     if not any(isinstance(linear, QuantizedLinear) for linear in linears):
-        return linear_of(len(linears) * n, k, torch.cat([linear.weight.detach() for linear in linears]))
+        return linear_of(
+            len(linears) * n, k, torch.cat([linear.weight.detach() for linear in linears]).requires_grad_()
+        )
     if len({isinstance(linear, QuantizedLinear) and linear.describe() for linear in linears}) > 1:
         raise unsupported(f"the parts of {name} differ in format")
     if getattr(first, "weight_columns", None) is not None:
@@ -122,6 +137,6 @@ def _repack_blocks(name: str, module: Any) -> None:
         codes, scale, bias = ((gate_first(t) if leaf == "gate_up_proj" else t).flatten(0, 1) for t in tensors)
         del tensors
         weight = GPT_OSS.repack(f"{name}.{leaf}", {GPT_OSS.codes: codes.flatten(1), GPT_OSS.scale: scale})
-        stack = linear_of(weight.shape[0], weight.shape[1], bias.new_empty(0), bias)
+        stack = linear_of(weight.shape[0], weight.shape[1], bias.new_empty(0), bias.requires_grad_())
         TiledLinear.convert(stack, weight)
         module.add_module(leaf, stack.train(module.training))

@@ -57,7 +57,7 @@ class QuantizedLoader:
     def before(self, model: Any, files: list[str]) -> None:
         """Give the model, which is on the meta device, a place for each tensor of each quantised layer in `files`."""
         stored = {key: tensor for file in files for key, tensor in hf.read_headers(file).items()}
-        self.stacking = not any(".experts." in key and t.dim() > 1 and is_codes(t) for key, t in stored.items())
+        self.stacking = not any(_needs_our_stacking(key, tensor) for key, tensor in stored.items())
         if not self.stacking:
             self._place_experts(model, stored)
         modules, headers, tied = dict(model.named_modules()), self._headers(model, stored), hf.tied_keys(model)
@@ -84,6 +84,8 @@ class QuantizedLoader:
             _repack_layer(model.get_submodule(layer.name), layer)
         for stack in self.stackers:
             stack()
+        if not self.stacking:
+            hf.save_as_it_is(model)
         if self.where or any(isinstance(module, QuantizedLinear) for module in model.modules()):
             model.config.quantization_config = own_description(model) or self.settings
 
@@ -154,6 +156,11 @@ class QuantizedLoader:
                 f"{self.where} announces quantised weights, but the files hold none",
                 f"If they are stale, save the model again into an empty folder. If not, remove {self.where}",
             )
+
+
+def _needs_our_stacking(key: str, tensor: Tensor) -> bool:
+    is_own = key.endswith(tuple(f".experts.{leaf}.weight" for leaf in STACKS))
+    return is_own or (".experts." in key and tensor.dim() > 1 and is_codes(tensor))
 
 
 def _repack_layer(module: Any, layer: ForeignLayer) -> None:

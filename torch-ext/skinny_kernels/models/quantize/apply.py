@@ -65,6 +65,8 @@ def choose_layers(
             return f"weights[{patterns[name]!r}] is None" if name in patterns else "no pattern matches it"
         if module in adapted:
             return adapted[module]
+        if name in stacks and ".base_layer." in name:
+            return "its adapter reads its weight"
         if module in heads and patterns[name].split(".")[-1] != name.split(".")[-1]:
             return "it is a head of the model"
         if users[module.weight.data_ptr()] > 1:
@@ -211,6 +213,8 @@ def _record_format(model: nn.Module, owner: Any) -> None:
             module.config = config
     layers = [name for name, module in owner.named_modules() if isinstance(module, QuantizedLinear)]
     hf.save_unconverted(owner, [f"{name}.weight" for name in layers])
+    if any(isinstance(module, QuantizedExperts) for module in owner.modules()):
+        hf.save_as_it_is(owner)
 
 
 def owners(module: nn.Module) -> Iterator[Any]:

@@ -38,6 +38,7 @@ def gate_first(alternating: Tensor) -> Tensor:
 
 
 def linear_of(n: int, k: int, weight: Tensor, bias: Tensor | None = None) -> nn.Linear:
+    """On the tensors' own memory. Those that need gradients become trainable parameters."""
     linear = nn.Linear(k, n, bias=False, device="meta")
     linear.weight, linear.bias = (t if t is None else nn.Parameter(t, t.requires_grad) for t in (weight, bias))  # type: ignore[assignment]
     return linear
@@ -51,6 +52,23 @@ def stand_ins(name: str, module: Any) -> Iterator[tuple[str, nn.Linear]]:
         yield f"{name}.{leaf}".removeprefix("."), linear_of(count * n, k, stack.detach())
 
 
+def _adapter_error(name: str) -> TypeError:
+    return TypeError(
+        f"{name} is in quantised experts, which take no adapter. Leave them out of the adapter's targets, or keep them "
+        "in 16 bits with weights={'experts': None, '*': ...}"
+    )
+
+
+def load_adapter(model: Any, *args: Any, **kwargs: Any) -> Any:
+    """In place of transformers' own method, which would only log the tensors for the stacks as unexpected."""
+    earlier = set(getattr(model, "peft_config", ()))
+    result = type(model).load_adapter(model, *args, **kwargs)
+    if unplaced := [key for key in getattr(result, "unexpected_keys", ()) if ".experts." in key]:
+        model.delete_adapter(list(set(model.peft_config) - earlier))
+        raise _adapter_error(min(unplaced))
+    return result
+
+
 class QuantizedExperts(nn.Module):
     """Each stack is a linear layer of all the experts' rows, so that it is guarded, moved and saved as any other is.
 
@@ -58,12 +76,14 @@ class QuantizedExperts(nn.Module):
     """
 
     num_experts: int
-    gating: dict[str, float]  # options of `experts`
+    is_clamped: bool  # whether it has gpt-oss's gate, with the next two
+    limit: float
+    alpha: float
 
     @classmethod
     def take_over(cls, module: Any) -> dict[str, Tensor]:
         """Turn the module into one of these in place, as yet with no stacks. Returns the parameters that it had."""
-        module.gating = {"limit": module.limit, "slope": module.alpha, "up_offset": 1.0} if is_gpt_oss(module) else {}
+        module.is_clamped = is_gpt_oss(module)
         module.__class__, tensors = cls, dict(module._parameters)
         module._parameters.clear()
         module._modules.clear()
@@ -74,13 +94,14 @@ class QuantizedExperts(nn.Module):
         return tensors
 
     @classmethod
+    @torch.enable_grad()  # or the rearranged tensors would forget that they need gradients
     def convert(cls, module: Any) -> None:
         """The stacks are still in 16 bits afterwards."""
         linears = {}
         for leaf in STACKS:
-            stack, bias = module._parameters[leaf].detach(), module._parameters.get(f"{leaf}_bias")
+            stack, bias = module._parameters[leaf], module._parameters.get(f"{leaf}_bias")
             if bias is not None:
-                stack, bias = stack.mT, bias.detach()
+                stack = stack.mT
                 if leaf == "gate_up_proj":
                     stack, bias = gate_first(stack), gate_first(bias)
             rows = stack.flatten(0, 1).contiguous()
@@ -90,15 +111,21 @@ class QuantizedExperts(nn.Module):
 
     def __setattr__(self, name: str, value: Any) -> None:
         if name in STACKS and not isinstance(value, nn.Linear):
-            raise TypeError(
-                f"{name} holds quantised experts, which take no adapter. Leave them out of the adapter's targets, or "
-                "keep them in 16 bits with weights={'experts': None, '*': ...}"
-            )
+            raise _adapter_error(name)
         super().__setattr__(name, value)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        """PEFT would leave out an adapter's tensors for the stacks with a mere warning."""
+        if adapted := [key for key in state_dict if key.startswith(prefix) and "lora_" in key.removeprefix(prefix)]:
+            raise _adapter_error(adapted[0])
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def operands(self) -> dict[str, Any]:
         """The arguments of `experts` that are this layer's own."""
-        arguments, count = dict[str, Any](self.gating), self.num_experts
+        arguments: dict[str, Any] = {}
+        if self.is_clamped:
+            arguments.update(limit=self.limit, slope=self.alpha, up_offset=1.0)
+        count = self.num_experts
         for leaf, name in zip(STACKS, ("gate_up", "down"), strict=True):
             layer: Any = self._modules[leaf]
             if isinstance(layer, QuantizedLinear):

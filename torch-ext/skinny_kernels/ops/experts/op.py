@@ -19,7 +19,7 @@ from ...runtime.workspace import workspace_cap
 from ..linear import Weight
 from ..rows.norm import rms_norm
 from .call import ExpertsCall, check, reference
-from .choice import ExpertsProblem, choose_tiles
+from .choice import ExpertsProblem, Tiles, choose_tiles
 from .stack import Stack
 
 _RESIDUAL = ExpertsCall._fields.index("residual")
@@ -117,14 +117,14 @@ def _plan(*args: Any) -> Run:
     p = ExpertsProblem(layout.KERNEL_DTYPES[c.x.dtype], *sizes, folds, kinds)  # type: ignore[call-arg,arg-type]
     tiles = choose_tiles(gpu, p)
     fits = p.pairs <= gpu.manifest.only("group_pairs").params["pairs"]
-    fits = fits and p.workspace_bytes(tiles[0].params["block_m"]) <= workspace_cap()
+    fits = fits and tiles.workspace_bytes(p) <= workspace_cap()
     if not p.pairs or (p.rows == 1 and not fits):
         return falling_back("experts", "a row has no experts, or needs more than the workspace cap", reference)
     usable = {i: args[i] is None or args[i].is_contiguous() for i in _BY_ROW + _BIASES}
     usable[0] = layout.rows_aligned(c.x) and c.x.is_contiguous()
     if not all(usable.values()):
         return on_copies(_plan, [i for i, ok in usable.items() if not ok], [_RESIDUAL])
-    return _launching(gpu, c, p, *tiles) if fits else _by_halves(c, p.rows)
+    return _launching(gpu, c, p, tiles) if fits else _by_halves(c, p.rows)
 
 
 def _by_halves(c: ExpertsCall, rows: int) -> Run:
@@ -140,9 +140,9 @@ def _by_halves(c: ExpertsCall, rows: int) -> Run:
     return run
 
 
-def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, first: Variant, second: Variant) -> Run:
-    tile, device, dtype = first.params["block_m"], c.x.device, c.x.dtype
-    jobs, folds, eps, offset = p.jobs(tile), first.params["norm"], c.eps, c.norm_offset
+def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, tiles: Tiles) -> Run:
+    tile, device, dtype = tiles.variant.params["block_m"], c.x.device, c.x.dtype
+    jobs, folds, eps, offset = p.jobs(tile), tiles.variant.params["norm"], c.eps, c.norm_offset
     common: dict[str, Any] = {"experts": p.experts, "top_k": p.top_k}
 
     def gemm(variant: Variant, stack: Stack, gated: bool) -> Launch:
@@ -166,7 +166,7 @@ def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, first: Varia
     group = p.rows > 1 and launcher(
         gpu, gpu.manifest.only("group_pairs"), (1, 1, 1), ("indices", "jobs"), **common, **grouping
     )
-    gate_up_launch, down_launch = map(gemm, (first, second), c.stacks(), (True, False))
+    gate_up_launch, down_launch = map(gemm, tiles, c.stacks(), (True, False))
     adder = gpu.manifest.only("sum_experts", dtype=p.dtype)
     add = launcher(
         gpu,
@@ -183,7 +183,7 @@ def _launching(gpu: devices.Gpu, c: ExpertsCall, p: ExpertsProblem, first: Varia
     jobs_at = inner_at + 2 * p.pairs * p.inner
     new_workspace = layout.allocator((jobs_at + 4 * jobs * (2 + tile),), torch.uint8, device)
     new_output = layout.allocator(c.x.shape, dtype, device)
-    route = Route("experts", "kernel", f"{first.name}, then {second.name}")
+    route = Route("experts", "kernel", str(tiles))
 
     def run(*args: Any) -> Tensor | None:
         x, gate_up, down, indices, shares, *terms, norm_weight, shared, shared_gate, residual = args[: _RESIDUAL + 1]

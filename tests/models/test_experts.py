@@ -7,6 +7,7 @@ import torch
 from transformers.integrations.moe import ALL_EXPERTS_FUNCTIONS
 
 import skinny_kernels as sk
+from skinny_kernels.models import experts_layer
 from skinny_kernels.tools import subjects
 
 from .decoding import ALL, assert_same, generate, pair
@@ -21,6 +22,13 @@ def test_other_families_get_the_op(references, on_references, name):
     with sk.record_paths() as routes:
         assert_same(*(generate(model, **ALL) for model in (ours, stock)))
     assert any(route.op == "experts" for route in routes)
+
+
+def test_a_wrong_kernel_leaves_the_model_as_it_was(on_references, monkeypatch):
+    right = experts_layer.experts
+    monkeypatch.setattr(experts_layer, "experts", lambda *args, **options: -right(*args, **options))
+    with pytest.warns(UserWarning, match="our Experts was 200% away"):
+        assert not sk.accelerate(tiny_type("olmoe")).swapped
 
 
 def test_experts_with_other_code_are_left_and_reported():

@@ -35,9 +35,9 @@ _MOST_SECONDS = 12  # for the many calls
 class _Trial:
     """A subject, and the accelerated copy that its cases share."""
 
-    def __init__(self, bench: Bench, subject: Subject, shape: ModelShape) -> None:
+    def __init__(self, bench: Bench, subject: Subject, weights: dict[str, str] | None = None) -> None:
         self.bench, self.subject, self.model = bench, subject, subject.copy()
-        report = bench.kernel.accelerate(self.model, weights=shape.weights and {shape.quantised: shape.weights})
+        report = bench.kernel.accelerate(self.model, weights=weights)
         take_real_values(subject.stock, self.model, list(report.quantised))  # in place: a third model would not fit
         self.decoding = getattr(report, "decoding", "eager" if report.unfused else "fused")
         self.steps, self.turns = (2 * STEPS, 7) if subject.weight_bytes() < _SMALL_BYTES else (STEPS, 2)
@@ -265,7 +265,7 @@ def _run(bench: Bench, listed: list[Case]) -> Results:
             trials.clear()  # first, since the GPU may not hold two models
             subject_of.cache_clear()
             release_memory()
-            trials[shape] = _Trial(bench, subject_of(shape, bench.device), shape)
+            trials[shape] = _Trial(bench, subject_of(shape, bench.device), shape.weights)
         return trials[shape]
 
     def measure(shape: ModelShape, function: Callable[..., Iterator[Row]], arguments: dict[str, Any]) -> Iterator[Row]:

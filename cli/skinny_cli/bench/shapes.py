@@ -15,8 +15,7 @@ class ModelShape:
     sizes: tuple[int, ...]  # as `_SIZES` names them
     more: dict[str, Any] = field(default_factory=dict, hash=False)  # of the text model's config
     vision: dict[str, Any] | None = field(default=None, hash=False)  # a multimodal model's other config
-    weights: str | None = None  # the format that it is measured in
-    quantised: str = "*"  # the layers that get it
+    weights: dict[str, str] | None = field(default=None, hash=False)  # for `accelerate`
 
     def config(self) -> Any:
         from transformers import AutoConfig
@@ -43,9 +42,9 @@ GEMMA4 = ModelShape("Gemma 4, the default config", "gemma4_text", (2304, 9216, 3
 MINISTRAL = ModelShape("Ministral 8B", "ministral", (4096, 12288, 36, 32, 8, 131072), {"head_dim": 128})
 _A3B = {"head_dim": 128, "num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768}
 QWEN3_MOE = ModelShape("Qwen3-30B-A3B", "qwen3_moe", (2048, 6144, 48, 32, 4, 151936), _A3B | {"norm_topk_prob": True})
-QUANTISED_MOE = [replace(QWEN3_MOE, name=f"Qwen3-30B-A3B in {name}", weights=name) for name in ("fp8", "int4")]
+QUANTISED_MOE = [replace(QWEN3_MOE, name=f"Qwen3-30B-A3B in {name}", weights={"*": name}) for name in ("fp8", "int4")]
 GPT_OSS = ModelShape(
-    "gpt-oss-20b", "gpt_oss", (2880, 2880, 24, 64, 8, 201088), {"num_local_experts": 32}, None, "mxfp4", "experts"
+    "gpt-oss-20b", "gpt_oss", (2880, 2880, 24, 64, 8, 201088), {"num_local_experts": 32}, None, {"experts": "mxfp4"}
 )
 QWEN3_5_MOE = ModelShape("Qwen3.5's default MoE", "qwen3_5_moe_text", (2048, 512, 40, 16, 2, 248320))
 MIXTRAL = ModelShape("Mixtral cut to 8 layers", "mixtral", (4096, 14336, 8, 32, 8, 32000))

@@ -71,15 +71,17 @@ def can_swap(module: nn.Module) -> bool:
     return may_replace(module, _own_forward(module)[0])
 
 
+def _forward_of(layer: str) -> Callable[..., Any]:
+    return experts_layer.forward if layer == "Experts" else getattr(layers, layer).forward
+
+
 def swap(module: nn.Module, layer: str) -> None:
     earlier, cell = _own_forward(module)
     witnesses = [witness_of(type(module), *ORIGINALS[layer])]
     if layer in ACTIVATIONS:
         witnesses.append(witness_of(type(getattr(module, ACTIVATIONS[layer])), *SILUS))
     witness = Witness(*(sum(parts, ()) for parts in zip(*filter(None, witnesses), strict=True)))
-    ours = Override(
-        module, "forward", experts_layer.forward if layer == "Experts" else getattr(layers, layer).forward, witness
-    )
+    ours = Override(module, "forward", _forward_of(layer), witness)
     module.__dict__[_REPLACED] = getattr(earlier, "__func__", None)
     if cell is None:
         module.__dict__[hf.forward_slot(module)] = ours
@@ -102,22 +104,31 @@ def unswap(module: nn.Module) -> None:
         module.__dict__[slot] = original
 
 
+def _main_weight(module: nn.Module) -> Any:
+    return module._parameters.get("weight", module._parameters.get("gate_up_proj"))
+
+
 @torch.no_grad()
 @paths.trial()
 def refute(plan: dict[nn.Module, str]) -> str | None:
     """Try the smallest layer of each kind, device and dtype both ways. Returns how one differs, if any does."""
     smallest: dict[tuple[Any, ...], Any] = {}
     for module, layer in plan.items():
-        weight = module._parameters.get("weight")
+        weight = _main_weight(module)
         if layer in ORIGINALS and type(weight) is nn.Parameter and weight.numel() and layers.has_kernels(weight):
             rival = smallest.setdefault(kind := (layer, weight.device, weight.dtype), module)
-            smallest[kind] = module if weight.numel() < rival.weight.numel() else rival
+            smallest[kind] = module if weight.numel() < _main_weight(rival).numel() else rival
     for (layer, device, dtype), module in smallest.items():
-        width = module.get_parameter("weight").shape[-1]
+        width = _main_weight(module).shape[-1]
         x = torch.arange(width, dtype=torch.float32, device="cpu").cos()[None].to(dtype).to(device)
         inputs = [x, x] if layer == "GatedRMSNorm" else [x]
+        if layer == "Experts":  # one row to the first, and one to the last
+            if not hf.has_stock_experts(module):
+                continue
+            chosen = torch.tensor([[0], [len(module.gate_up_proj) - 1]], device=device)
+            inputs = [torch.cat((x, -x)), chosen, torch.ones_like(chosen, dtype=dtype)]
         try:
-            ours = getattr(layers, layer).forward(module, *inputs).cpu().double()
+            ours = _forward_of(layer)(module, *inputs).cpu().double()
         except RuntimeError as error:
             return f"a trial of our {layer} raised {type(error).__name__}: {error}"
         expected = type(module).forward(module, *inputs).cpu().double()

@@ -61,10 +61,10 @@ def random_tiled(
     """Of about `size`, a power of two, times normal values. Zero points lie between the integers."""
     if format in FLOAT4:
         draw = functools.partial(torch.randint, generator=generator, device=generator.device, dtype=torch.uint8)
-        codes, groups = draw(16, (n, k)), (n, ceil_div(k, FLOAT4[format].group_size))
+        codes, shape = draw(16, (n, k)), (n, ceil_div(k, FLOAT4[format].group_size))
         if format == "mxfp4":
-            return QuantizedWeight.from_codes(codes, draw(3, groups) + round(124 + math.log2(size)), format)
-        return QuantizedWeight.from_codes(codes, draw(48, 64, groups), format, random_scale(generator, n, 1) * size)
+            return QuantizedWeight.from_codes(codes, draw(3, shape) + round(124 + math.log2(size)), format)
+        return QuantizedWeight.from_codes(codes, draw(48, 64, shape), format, random_scale(generator, n, 1) * size)
     top, groups = 2 ** INTEGER_FORMATS[format], ceil_div(k, group_size)
     values = torch.randint(top, (n, k), generator=generator, device=generator.device, dtype=torch.uint8)
     scale = (random_scale(generator, n, groups) * (8 / top)).half().float() * size

@@ -77,7 +77,8 @@ def experts(
 
 def _flattened(gate_up: Weight, down: Weight) -> tuple[list[tuple[Any, Any]], tuple[str, list[int]]]:
     """Each one's data and scales; and the op's `formats` and `sizes`."""
-    tensors, formats, sizes = [], [], []
+    tensors: list[tuple[Any, Any]] = []
+    formats, sizes = [], []
     for name, weight in (("gate_up", gate_up), ("down", down)):
         if not isinstance(weight, QuantizedWeight):
             tensors.append((weight, None))

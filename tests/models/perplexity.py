@@ -9,6 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import skinny_kernels as sk
 from skinny_kernels.formats import INTEGER_FORMATS, integer
+from skinny_kernels.formats.float4 import FLOAT4
 from skinny_kernels.formats.rounding import fit_groups
 
 from ..conftest import SMOLLM2
@@ -41,3 +42,5 @@ if __name__ == "__main__":
     for format in reversed(INTEGER_FORMATS):
         models = (rounded(format, size, fit) for size in (128, 32) for fit in (fit_groups, min_max))
         print("|", format, "|", " | ".join(f"{perplexity(model):,.2f}" for model in models), "|", flush=True)
+    for format in FLOAT4:
+        print(f"| {format} | {perplexity(rounded(format)):.2f} |")

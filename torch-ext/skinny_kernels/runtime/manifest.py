@@ -3,6 +3,7 @@
 import hashlib
 import json
 from dataclasses import dataclass, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -64,9 +65,15 @@ class Manifest:
     kinds: dict[torch.dtype, int]  # the codes by which kernels know element types
     variants: tuple[Variant, ...]
 
+    @cached_property
+    def _selections(self) -> dict[tuple[Any, ...], list[Variant]]:
+        return {}
+
     def select(self, **params: Any) -> list[Variant]:
         """The variants that were compiled with all of these parameters."""
-        return [variant for variant in self.variants if params.items() <= variant.params.items()]
+        if (key := tuple(params.items())) not in self._selections:
+            self._selections[key] = [variant for variant in self.variants if params.items() <= variant.params.items()]
+        return list(self._selections[key])
 
     def only(self, kernel: str, **params: Any) -> Variant:
         (variant,) = (variant for variant in self.select(**params) if variant.kernel == kernel)

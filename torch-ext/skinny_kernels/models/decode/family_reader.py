@@ -11,6 +11,7 @@ from ...ops.delta import delta_variant
 from ...ops.experts import op as experts
 from ...ops.experts.route import chooser_variant
 from ...runtime import devices, torch_private
+from ...runtime.plans import planned
 from .. import hf, stock_code
 from ..stock_code import Original, PatchedError
 from .blocks import AttentionBlock, Block, DeltaBlock, ExpertsBlock, InputBlock, MlpBlock, Norm, Projection
@@ -44,7 +45,7 @@ def require_delta_kernel(device: torch.device, dtype: torch.dtype, key_dim: int,
 
 def require_experts_kernels(router: Tensor, operands: dict[str, Any]) -> None:
     if (gpu := devices.gpu_of(router.device)) is None or not (
-        experts.has_kernels(gpu, experts.call_of(router, **operands)) and chooser_variant(gpu, len(router))
+        planned(experts.has_kernels, gpu, *experts.call_of(router, **operands)) and chooser_variant(gpu, len(router))
     ):
         raise UnfusableError(
             f"there are no kernels for experts of shape {tuple(operands['down'].shape)} and that layout"

@@ -99,15 +99,16 @@ def call_of(x: Any, gate_up: Weight, down: Weight, **given: Any) -> ExpertsCall:
     return ExpertsCall(x, gate_up, down, **{"indices": None, "shares": None, **(experts.__kwdefaults__ or {}), **given})
 
 
-def has_kernels(gpu: devices.Gpu, c: ExpertsCall) -> bool:
-    """Whether they can read these weights where they lie."""
+def has_kernels(gpu: devices.Gpu, *args: Any) -> bool:
+    """Whether they can read the weights of this call where they lie."""
+    c = ExpertsCall(*args)
     gate_up, down = c.stacks()
     return c.x.dtype in layout.KERNEL_DTYPES and gate_up.has_kernel(gpu, 2) and down.has_kernel(gpu, 1)
 
 
 def _plan(*args: Any) -> Run:
     c, gpu = ExpertsCall(*args), devices.gpu_of(args[0].device)
-    if gpu is None or not has_kernels(gpu, c) or c.shares.dtype not in gpu.manifest.kinds:
+    if gpu is None or not has_kernels(gpu, *c) or c.shares.dtype not in gpu.manifest.kinds:
         return falling_back(
             "experts", f"no kernel for {c.x.dtype} and weights of that layout on {c.x.device}", reference
         )

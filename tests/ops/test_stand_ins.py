@@ -19,7 +19,8 @@ def test_the_ops_pass_on_the_stand_ins(gpu):
     """One target is enough, and a few random cases, since the stand-ins are all on the host."""
     if gpu == "cuda" and not torch.cuda.is_available():
         pytest.skip("needs a GPU, and torch sees none")
-    options = ["-q", "-p", "no:cacheprovider", "--hypothesis-profile", "brief", "-k", f"{gpu} or switch"]
+    chosen = f"({gpu} or switch) and not every_pair_of_widths and not every_code"  # which are about the kernels alone
+    options = ["-q", "-p", "no:cacheprovider", "--hypothesis-profile", "brief", "-k", chosen]
     command = [sys.executable, "-m", "pytest", Path(__file__).parent, *options, "-m", "not slow and not private_torch"]
     result = subprocess.run(
         command, env=os.environ | {"SKINNY_KERNELS_PUBLIC_TORCH": "1"}, capture_output=True, text=True

@@ -47,7 +47,8 @@ def _posing(name, request):
     if name == ampere.TARGET:
         return ampere.pose_as_ampere(request.config)
     # On hundreds of compute units, a tiny model's layers get a block for each row, which is slow to simulate.
-    units = 4 if "models" in request.path.relative_to(request.config.rootpath).parts else None
+    tiny = "models" in request.path.relative_to(request.config.rootpath).parts
+    units = 4 if tiny and "all_units" not in request.fixturenames else None
     return pose_as(name, units=units) if name in AMD_TARGETS else contextlib.nullcontext()
 
 
@@ -90,6 +91,11 @@ def real_gpu(request):
 @pytest.fixture
 def fp8():
     """Skips targets without FP8."""
+
+
+@pytest.fixture
+def all_units():
+    """For a test of what is chosen for a model: the simulated GPU has as many compute units as a real one."""
 
 
 @pytest.fixture

@@ -112,7 +112,8 @@ def _wide_loads(recipe: Recipe, target: Target, compiled: CompiledKernel) -> Ite
 def _streamed_weights(recipe: Recipe, target: Target, compiled: CompiledKernel) -> Iterator[str]:
     """A weight is read once, and must not push x out of the caches."""
     if _is_gemm(recipe):
-        packed = recipe.params["WEIGHT"].startswith("int")  # a thread then has as few words as a value has bits
+        # A thread then has as few words as a value has bits.
+        packed = recipe.params.get("WEIGHT", "").startswith("int")
         lines = _instructions(compiled, r"(?:global|buffer)_load_dword\w*" if packed else _WIDE_LOAD)
         found = sum(bool(re.search(r" (nt|slc)\b", line)) for line in lines)
         weights = [load for load in loads(compiled) if load.of_weight]

@@ -7,7 +7,7 @@ import torch
 from transformers import DynamicCache
 
 import skinny_kernels as sk
-from skinny_kernels.models.decode import caches, prefill
+from skinny_kernels.models.decode import blocks, caches, prefill
 
 from .decoding import MODELS, PROMPTS, cache_of, continued, pair, states
 
@@ -19,7 +19,7 @@ def prompts(monkeypatch):
     """Yields the length of each prompt that the fused layers took."""
     lengths, run = [], prefill.run
     monkeypatch.setattr(prefill, "run", lambda *args: lengths.append(args[1].shape[1]) or run(*args))
-    monkeypatch.setattr(prefill, "MOST_ROWS_AN_EXPERT", 32)  # these models have few
+    monkeypatch.setattr(blocks, "MOST_ROWS_AN_EXPERT", 32)  # these models have few
     with torch.no_grad():
         yield lengths
 

@@ -60,7 +60,7 @@ def test_the_error_with_the_same_experts(gpu, name):
 
 @pytest.mark.parametrize("weights", [None, "fp8", "int4"])
 @pytest.mark.parametrize("name", ["qwen3", "phi3", "granite"])
-def test_a_layer_is_five_launches(gpu, name, weights):
+def test_a_layer_is_five_launches(gpu, all_units, name, weights):
     assert launches(gpu, name, weights) == 2 * 5 + 1
 
 

@@ -270,6 +270,7 @@ def test_a_shared_config_is_left_alone(format, tmp_path):
 def test_the_report_names_every_matrix_that_stays(family):
     model = tiny(family, num_local_experts=4, num_experts=4, moe_intermediate_size=32, num_hidden_layers=1)
     matrices = {name.removesuffix(".weight") for name, tensor in model.named_parameters() if tensor.dim() > 1}
+    matrices = {name for name in matrices if not name.endswith("_bias")}  # the experts' are stacked
     report = sk.accelerate(model, weights="int4")
     assert report.unquantised.keys() == matrices - report.quantised.keys()
-    assert "Experts, not in an nn.Linear" in report.unquantised["model.layers.0.mlp.experts.down_proj"]
+    assert any("Router, not in an nn.Linear" in why for why in report.unquantised.values())

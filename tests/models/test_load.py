@@ -241,9 +241,9 @@ def test_quantised_layers_beyond_the_models_are_passed_over(tmp_path):
     assert len(quantised(sk.load(tmp_path, num_hidden_layers=1))) == 7
 
 
-def test_quantised_experts_are_refused(tmp_path):
+def test_experts_with_a_gate_in_fp8_and_an_up_in_16_bits_are_refused(tmp_path):
     write(tmp_path, "fine-grained", "mixtral")
-    with pytest.raises(ValueError, match=r"experts.*is quantised"):
+    with pytest.raises(ValueError, match=r"gate_up_proj differ in format"):
         sk.load(tmp_path)
 
 

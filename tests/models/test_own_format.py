@@ -63,7 +63,7 @@ def test_released_fp8_means_what_it_did(tmp_path):
     assert config["quantization_config"] == fresh.config.quantization_config
 
 
-@pytest.mark.parametrize("version", [2, None])
+@pytest.mark.parametrize("version", [3, None])
 def test_another_version_is_refused(tmp_path, version):
     config = AutoConfig.from_pretrained(golden.FOLDER)
     config.quantization_config["version"] = version

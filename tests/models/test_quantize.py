@@ -203,7 +203,7 @@ def partly_on_meta():
 @pytest.mark.parametrize(
     ("make", "weights", "message"),
     [
-        (tiny, "FP8", "must be None, 'fp8', or 'int1' to 'int8'"),
+        (tiny, "FP8", "must be None, 'fp8', 'mxfp4', 'nvfp4', or 'int1' to 'int8'"),
         (tiny, torch.float8_e4m3fn, "must be None, 'fp8'"),
         (tiny, "int9", "weights is 'int9'"),
         (tiny, {}, "or map patterns"),

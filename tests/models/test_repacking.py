@@ -183,7 +183,7 @@ def test_awqs_scaled_activation_is_refused(tmp_path, module):
 
 
 @pytest.mark.parametrize("name", ["autoawq-4", "compressed-4"])
-def test_packed_experts_are_refused(tmp_path, name):
+def test_packed_experts_lose_nothing(tmp_path, name):
     parts, config = read(name)
     tiny("mixtral", intermediate_size=CASES[name].k, num_local_experts=2).save_pretrained(tmp_path)
     tensors = {key: tensor.clone() for key, tensor in load_file(tmp_path / "model.safetensors").items()}
@@ -192,8 +192,8 @@ def test_packed_experts_are_refused(tmp_path, name):
         tensors |= {key.removesuffix("weight") + leaf: tensor.clone() for leaf, tensor in parts.items()}
     save_file(tensors, tmp_path / "model.safetensors", {"format": "pt"})
     edit_config(tmp_path, quantization_config=config)
-    with pytest.raises(ValueError, match=r"cannot read.*experts"):
-        sk.load(tmp_path)
+    stack = sk.load(tmp_path).model.layers[0].mlp.experts.down_proj
+    assert torch.equal(real_weight(stack).double(), CASES[name].parts()[0].repeat(2, 1))
 
 
 def test_negative_scales(gpu, tmp_path):

@@ -229,7 +229,9 @@ def test_a_damaged_settings_file_is_refused(tmp_path, text):
         sk.load(tmp_path)
 
 
-@pytest.mark.parametrize(("settings", "advised"), [({"quant_method": "hqq"}, True), ({"quant_algo": "NVFP4"}, False)])
+@pytest.mark.parametrize(
+    ("settings", "advised"), [({"quant_method": "hqq"}, True), ({"quant_algo": "W4A8_AWQ"}, False)]
+)
 def test_from_pretrained_is_advised_only_where_it_has_a_reader(tmp_path, settings, advised):
     AutoConfig.for_model("llama", quantization_config=settings).save_pretrained(tmp_path)
     with pytest.raises(ValueError, match="open the 16-bit model with load") as caught:

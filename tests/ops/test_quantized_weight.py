@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import skinny_kernels as sk
-from skinny_kernels.formats import integer
+from skinny_kernels.formats import tiled
 
 from ..simulator.posing import pose_as
 from ..support import halves, laid_out, layouts, randn
@@ -57,7 +57,7 @@ def test_slices_and_layouts_change_nothing(monkeypatch, n, k, bits, group_size, 
     weight = randn(n, k, dtype=dtype, device="cpu")
     whole = sk.quantize_weight(weight, f"int{bits}", group_size=group_size)
     with monkeypatch.context() as patch:
-        patch.setattr(integer, "_SLICE", 16)
+        patch.setattr(tiled, "_SLICE", 16)
         sliced = sk.quantize_weight(laid_out(weight, layout).requires_grad_(), f"int{bits}", group_size=group_size)
     assert whole.shape == (n, k) and torch.equal(whole.data, sliced.data) and torch.equal(whole.scales, sliced.scales)
 

@@ -14,7 +14,7 @@ from skinny_kernels.ops.linear.choice import APART, choose, ways
 from skinny_kernels.ops.linear.problem import Problem
 from skinny_kernels.runtime import plans, tuning_file
 from skinny_kernels.tools import contest, samples, subjects
-from skinny_kernels.tools.experts_cases import Mixture
+from skinny_kernels.tools.experts_cases import Routed
 
 from ..models.test_swap import tiny
 from ..support import bare_gpu
@@ -61,7 +61,7 @@ def test_experts_are_tuned(mi300, clock, tune_step, kinds):
     (result,) = tune_step(p)
     assert not result.wrong and (result.best.choice != default) == (len(listed) > 1)
     assert experts_choice.choose_tiles(mi300.gpu, p._replace(rows=5)) == result.best.choice
-    sample = Mixture(p, CPU, 1)
+    sample = Routed(p, CPU, 1)
     assert sample.is_right()
     sample.routings[0] = (sample.routings[0] + 1) % 5
     assert not sample.is_right()

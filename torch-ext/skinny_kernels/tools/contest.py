@@ -17,7 +17,7 @@ from ..runtime.paths import record_paths
 from ..runtime.plans import force, observe
 from ..runtime.tuning_file import Runner, runner_of
 from . import timing
-from .experts_cases import Mixture, bytes_read
+from .experts_cases import Routed, bytes_read
 from .samples import Decoding, Gemm
 
 MARGIN = 0.03  # of an average call's time, that a rival must save
@@ -26,7 +26,7 @@ _REPLAYS = 9  # of each finalist
 LENGTHS = (192, 768, 3072)  # of the KV cache. One partition serves all lengths, so it is timed at these.
 _MOST_TURNS = 64  # through a layer's weights; a model that needs more to overflow the GPU's cache fits in it
 AnyProblem = Problem | AttentionProblem | ExpertsProblem
-Sample = Gemm | Decoding | Mixture
+Sample = Gemm | Decoding | Routed
 
 
 class Layer(NamedTuple):
@@ -58,7 +58,7 @@ class Inputs:
         if isinstance(p, Problem):
             return Gemm.make(p, self.device, total_bytes=copies * p.n * p.k_bytes)
         if isinstance(p, ExpertsProblem):
-            return Mixture(p, self.device, copies)
+            return Routed(p, self.device, copies)
         length = length or LENGTHS[0]
         copies = min(copies, ceil_div(timing.ROTATION_BYTES, _cache_bytes(p, length)))
         return Decoding(p, self.device, length, copies)

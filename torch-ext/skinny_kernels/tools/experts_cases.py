@@ -84,7 +84,7 @@ def bytes_read(p: ExpertsProblem) -> int:
     return min(p.pairs, p.experts) * p.width * p.inner * (2 * gate_up + down) // 8
 
 
-class Mixture:
+class Routed:
     """Inputs for a problem, with routings to be used in turn. A few experts are repeated, each in memory of its own."""
 
     def __init__(self, p: ExpertsProblem, device: torch.device, copies: int) -> None:

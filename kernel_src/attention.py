@@ -1,4 +1,4 @@
-"""Attention for one new token of each sequence: q and k norm, RoPE, the cache append, and the softmax over the cache.
+"""Attention for a few new tokens of each sequence: q and k norm, RoPE, the append, and the softmax over the cache.
 
 Each warp takes its own slots of the cache and keeps its own softmax, so the loop has no barrier. Keys and values go
 from memory straight into the matrix instruction's registers, and the query heads of a group are its columns. A head
@@ -86,12 +86,15 @@ def decode_attention(
     v_stride: abi.Long8x,
     cos_stride: abi.Long8x,
     sin_stride: abi.Long8x,
+    angle_stride: abi.Long8x,
     position_stride: abi.Long,
     mask_stride: abi.Long,
     batch_stride: abi.Long8x,
     head_stride: abi.Long8x,
     slot_stride: abi.Int8x,
     q_head_stride: abi.Int8x,
+    tokens: abi.Int,
+    appends: abi.Int,
     heads: abi.Int,
     group: abi.Int,
     head_dim: abi.Int16x,
@@ -113,18 +116,20 @@ def decode_attention(
     CAPS: gl.constexpr = False,
     PARTS: gl.constexpr = 1,
 ) -> None:
-    """The grid is (splits, cache heads x tiles of HEADS query heads, sequences).
+    """The grid is (splits, cache heads x tiles of HEADS query heads, rows), with `tokens` rows to a sequence.
 
     A team of PARTS warps takes SLOTS slots a step.
 
-    The new key and value go to slot `position`, the last if that is null. No block reads that slot: the first split
-    adds the new token from its registers. A position outside the cache writes nothing there, and gives NaN.
+    With `appends`, a sequence's new keys and values go to the slots from `position` on, the last ones if that is null.
+    No row reads its own slot: the first split adds the new token from its registers. It does read those of the rows
+    before it, which an earlier launch must have filled. A position outside the cache writes nothing, and gives NaN.
+    `cos_stride` and `sin_stride` lead to the next sequence, and `angle_stride` to the next token.
     `scale` and `soft_cap` include log2(e), and only a variant with CAPS heeds the cap. `rotary_pairs` is half of RoPE's
     `rotary_dim`. `capacity` is the KV cache's slots. `gate` has q's strides.
 
     The earlier slots are cut into steps, from the window's first slot on, and the splits take the steps in turn. If
     there are at most `unsplit_slots` of them, the first split takes all. With several splits `out` is fp32, for
-    `merge_attention`: the results (sequences, heads, splits, head_dim), and then the log2 of their weights.
+    `merge_attention`: the results (rows, heads, splits, head_dim), and then the log2 of their weights.
     """
     ARCH.release_next_kernel()
     WARPS: gl.constexpr = gl.num_warps()
@@ -140,7 +145,8 @@ def decode_attention(
         [TEAMS, 1, WIDTH // LANES], [1, HEADS // WARPS, LANES], [1, WARPS, 1], [2, 1, 0]
     )
     ROWS: gl.constexpr = gl.SliceLayout(0, SUM)
-    split, splits, sequence = gl.program_id(0), gl.num_programs(0), gl.program_id(2)
+    split, splits, row = gl.program_id(0), gl.num_programs(0), gl.program_id(2)
+    sequence, token = row // tokens, row % tokens
     tiles = gl.cdiv(group, HEADS)
     cache_head = gl.program_id(1) // tiles
     in_group = gl.program_id(1) % tiles * HEADS + gl.arange(0, HEADS, gl.SliceLayout(1, ROWS))
@@ -161,14 +167,14 @@ def decode_attention(
     ARCH.wait_for_earlier_kernels()
 
     position = position.to(gl.pointer_type(gl.int64))
-    newest = gl.load(position + sequence * position_stride, position.to(gl.int64) != 0, capacity - 1)
-    q = q.to(POINTER) + sequence * q_stride + head[:, None] * q_head_stride
+    newest = gl.load(position + sequence * position_stride, position.to(gl.int64) != 0, capacity - tokens) + token
+    q = q.to(POINTER) + row * q_stride + head[:, None] * q_head_stride
     raw_q = load_head(q, q_norm, column, partner, inside)
     own_column = cache_head * head_dim + gl.zeros_like(head)[:, None]
-    raw_k = load_head(k.to(POINTER) + sequence * k_stride + own_column, k_norm, column, partner, inside)
-    new_value = gl.load(v.to(POINTER) + sequence * v_stride + own_column + column, inside, 0.0)
+    raw_k = load_head(k.to(POINTER) + row * k_stride + own_column, k_norm, column, partner, inside)
+    new_value = gl.load(v.to(POINTER) + row * v_stride + own_column + column, inside, 0.0)
     cos, sin = cos.to(POINTER) + sequence * cos_stride, sin.to(POINTER) + sequence * sin_stride
-    angles = load_angles(cos, sin, column, rotary_pairs)
+    angles = load_angles(cos + token * angle_stride, sin + token * angle_stride, column, rotary_pairs)
 
     fits = (newest >= 0) & (newest < capacity)
     newest = gl.where(fits, newest, 0).to(gl.int32)
@@ -197,9 +203,9 @@ def decode_attention(
         wide = new_value.to(gl.float32)
         new_value = (wide * norm_factor(wide, head_dim, eps)[:, None]).to(DTYPE)
     appended = newest.to(gl.int64) * slot_stride + column + gl.zeros_like(head)[:, None]
-    appends = inside & (in_group == 0)[:, None] & (split == 0) & fits
-    gl.store(key_cache + appended, new_key, appends)
-    gl.store(value_cache + appended, new_value, appends)
+    stores = inside & (in_group == 0)[:, None] & (split == 0) & fits & (appends != 0)
+    gl.store(key_cache + appended, new_key, stores)
+    gl.store(value_cache + appended, new_value, stores)
     queries = gl.zeros([WARPS, PART, HEADS], DTYPE, gl.DotOperandLayout(1, SCORES, 2 * ARCH.k_width))
     queries = _spread(query.reshape(HEADS, PARTS, PART).permute(1, 2, 0), queries, 0, PARTS)
 
@@ -237,7 +243,7 @@ def decode_attention(
             values = _load_step(value_cache + at, slot_stride, left, head_dim, SLOTS, WIDTH, PARTS, VALUES, ARCH)
 
     gated, has_sinks = gate.to(gl.int64) != 0, sinks.to(gl.int64) != 0
-    gates = gl.load(gate.to(POINTER) + sequence * q_stride + head[:, None] * q_head_stride + column, inside & gated)
+    gates = gl.load(gate.to(POINTER) + row * q_stride + head[:, None] * q_head_stride + column, inside & gated)
     sink = gl.load(sinks.to(POINTER) + head, (in_group < group) & (split == 0) & has_sinks, float("-inf"))
     pairs = gl.max(_by_team(gl.join(top, gl.sum(totals, 1)), PARTS), 1)  # a team's warps have the same
     tops, sums = gl.split(gl.convert_layout(pairs, _pairs_layout(SUM)))
@@ -261,7 +267,7 @@ def decode_attention(
         result *= sigmoid(gates.to(gl.float32), ARCH)
     # An idle split gives +0, which the merge adds. No result is -0, so that sum keeps every bit of a lone split's.
     result = gl.where((result == 0) | (total == 0)[:, None], 0.0, result)
-    index = (sequence * heads + head) * splits + split
+    index = (row * heads + head) * splits + split
     if splits == 1:
         gl.store(out.to(POINTER) + index[:, None] * head_dim + column, result.to(DTYPE), inside)
     else:
@@ -290,7 +296,7 @@ def merge_attention(
     SPLITS: gl.constexpr,
     WIDTH: gl.constexpr,
 ) -> None:
-    """The weighted mean of `decode_attention`'s splits, on a grid of (sequences x heads, runs of WIDTH columns).
+    """The weighted mean of `decode_attention`'s splits, on a grid of (rows x heads, runs of WIDTH columns).
 
     An idle split has no weight, and the sum has one order for any number of splits, so idle ones change no bit.
     """

@@ -10,6 +10,8 @@ from transformers.models.gpt_oss.modeling_gpt_oss import eager_attention_forward
 from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 import skinny_kernels as sk
+from skinny_kernels.ops.attention import op as attention_op
+from skinny_kernels.ops.attention.call import AttentionCall
 from skinny_kernels.ops.attention.rope import rotate_heads
 from skinny_kernels.runtime import plans
 from skinny_kernels.tools.samples import Attention
@@ -96,6 +98,65 @@ def test_the_same_for_large_grids_and_under_a_workspace_cap(real_gpu, monkeypatc
     plans.plans.clear()
     case = Attention.make(real_gpu, "bf16", (batch, 4, 8, seen, width, width), True)
     assert_same_bits_in_a_larger_cache(case, spare // 3, spare)
+
+
+def several_tokens(case, tokens):
+    """The case's arguments, with that many different tokens for each sequence."""
+    call = AttentionCall(*case.tensors, **case.options)
+    return call.changed(lambda tensor: torch.stack([tensor.roll(token, -1) for token in range(tokens)], 1))
+
+
+def attend(call):
+    return sk.decode_attention(*call[:7], **{name: getattr(call, name) for name in call._fields[7:]})
+
+
+@given(
+    st.sampled_from(["bf16", "fp16"]),
+    st.sampled_from([(1, 4, 1), (2, 3, 2)]),
+    st.sampled_from([(64, 48), (128, 128), (256, 0)]),
+    st.sampled_from([(1, 9), (2, 2), (3, 40), (8, 390)]),
+    st.sets(st.sampled_from(OPTIONS)),
+    layouts,
+)
+def test_several_tokens_have_the_bits_of_a_call_each(device, guarded, dtype, heads, widths, sizes, options, layout):
+    """390 slots are split for the last tokens, and not for the first."""
+    tokens, slots = sizes
+    case = Attention.make(device, dtype, (*heads, slots, *widths), True)
+    case.options["soft_cap"] = 3.0
+    case.options = {name: case.options[name] for name in options}
+    call = several_tokens(case, tokens).changed(lambda tensor: laid_out(tensor, layout))
+    first = call.position if "position" in options else torch.tensor([slots - tokens], device=device)
+    apart = call._replace(key_cache=call.key_cache.clone(), value_cache=call.value_cache.clone())
+    expected = [attend(apart.changed(lambda t, i=i: t[:, i])._replace(position=first + i)) for i in range(tokens)]
+    result = attend(call)
+    torch.testing.assert_close(result, torch.stack(expected, 1), rtol=0, atol=0, equal_nan=True)
+    assert all(torch.equal(bits(ours), bits(theirs)) for ours, theirs in zip(call[3:5], apart[3:5], strict=True))
+
+
+def test_several_tokens_keep_their_bits_where_their_workspace_would_pass_the_cap(gpu, guarded, monkeypatch):
+    call = several_tokens(Attention.make(gpu, "bf16", (1, 4, 1, 600, 64, 64), False), 3)
+    expected, sizes = attend(call), sorted(guarded)
+    monkeypatch.setattr(attention_op, "workspace_cap", lambda: sizes[-1] - 1)
+    plans.plans.clear()
+    guarded.clear()
+    assert torch.equal(bits(attend(call)), bits(expected)) and max(guarded) < sizes[-1]
+
+
+def test_several_tokens_compile_and_have_gradients(gpu, may_fall_back):
+    call = several_tokens(make(gpu, options=False), 3)
+    expected = attend(call)
+    assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(call), expected)
+    call.q.requires_grad_()
+    (result := attend(call)).sum().backward()
+    torch.testing.assert_close(result, expected, atol=0.03, rtol=0.03)
+    assert call.q.grad.abs().sum((0, 2, 3)).all()
+
+
+@pytest.mark.parametrize(("name", "tokens"), [("q", 0), ("k", 2), ("sin", 1)])
+def test_a_wrong_number_of_tokens_is_named(name, tokens):
+    call = several_tokens(make("cpu"), 3)
+    with pytest.raises(ValueError, match=f"^{name} has shape"):
+        attend(call._replace(**{name: getattr(call, name)[:, :tokens]}))
 
 
 def test_spare_room_keeps_the_sign_of_zero(gpu):

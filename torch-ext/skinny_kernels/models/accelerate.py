@@ -14,6 +14,7 @@ from ..runtime import devices
 from ..runtime.layout import KERNEL_DTYPES
 from . import hf, swaps
 from .decode.decoder import UnfusableError
+from .decode.drafting import SPECULATES, check_speculate
 from .decode.install import install, uninstall
 from .decode.survey import Decoding, survey, why_unfused
 from .decode.ways import RefutedError
@@ -51,7 +52,7 @@ class Report:
         return "\n".join(lines + self.notes)
 
 
-def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128) -> Report:
+def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128, speculate: bool = True) -> Report:
     """Run the model's RMSNorms, linear layers and SwiGLU MLPs on our kernels, in place, and fuse its decoding.
 
     It first tries one short step both ways. If the results differ, it leaves the model as it was, and says so.
@@ -65,7 +66,10 @@ def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128) ->
             gives each layer the format, or the None, of the first pattern that matches whole parts of its name.
             It takes in the head only by naming it.
         group_size: 32, 64 or 128 integers of a row share a scale and a zero point. In FP8, a whole row shares a scale.
+        speculate: whether `generate` may check several tokens in a step, where the text repeats itself. It changes no
+            bit of any result.
     """
+    check_speculate(speculate)
     model, rules, report = _module_of(model), read_rules(weights, group_size), Report()
     check_scales_applied(model)
     chosen: dict[str, str] = {}
@@ -79,7 +83,7 @@ def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128) ->
         if fault := swaps.refute(plan):
             warnings.warn(f"skinny-kernels leaves this {type(model).__name__} as it was: {fault}", stacklevel=2)
             raise RefutedError(fault)
-        generators = install(model)
+        generators = install(model, speculate)
         report.unfused = why_unfused(generators[0])
     except RefutedError as reason:
         _undo(model)
@@ -92,7 +96,9 @@ def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128) ->
         _mark_resident(plan := _plan(model, report))
         if generators:
             try:
-                report.unfused = why_unfused(install(model)[0])  # other kernels run now, so the step is tried again
+                report.unfused = why_unfused(
+                    install(model, speculate)[0]
+                )  # other kernels run now, so the step is tried again
             except RefutedError as reason:
                 report.unfused = str(reason)
     for module, layer in plan.items():
@@ -190,8 +196,9 @@ def _undo(model: nn.Module) -> None:
 
 def _set_use_kernels(model: Any, *args: Any, **kwargs: Any) -> None:
     """transformers calls this from `train()` and `eval()`, and it resets every hooked layer, ours included."""
+    speculate = all(vars(module).get(SPECULATES, True) for module in model.modules())
     _undo(model)
     try:
         model.set_use_kernels(*args, **kwargs)
     finally:
-        accelerate(model)
+        accelerate(model, speculate=speculate)

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 # The loop of `generate`.
 
 LOOP = "_sample"  # the method that transformers calls for greedy search and sampling, which we override
-BEAM_LOOP = "_beam_search"
+BEAM_LOOP, DRAFT_LOOP = "_beam_search", "_assisted_decoding"
 _PREFILL, _ADVANCE = "_prefill", "_update_model_kwargs_for_generation"
 _CALLERS = "_is_user_defined"
 _PARAMETERS = {

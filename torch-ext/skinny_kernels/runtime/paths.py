@@ -17,7 +17,7 @@ class Route(NamedTuple):
 
 
 recorders: dict[int, Counter[Route]] = {}
-_in_trial = ContextVar("in_trial", default=False)
+_trial = ContextVar[Counter[Route] | None]("trial", default=None)
 
 
 @contextmanager
@@ -35,18 +35,20 @@ def record_paths() -> Iterator[Counter[Route]]:
 
 
 @contextmanager
-def trial() -> Iterator[None]:
-    """Calls inside the block are the package's own, so they are neither counted nor held to strict mode."""
-    token = _in_trial.set(True)
+def trial() -> Iterator[Counter[Route]]:
+    """Calls inside the block are the package's own: they are counted here alone, and not held to strict mode."""
+    token = _trial.set(routes := Counter())
     try:
-        yield
+        with record_paths():  # a launch is announced only while somebody listens
+            yield routes
     finally:
-        _in_trial.reset(token)
+        _trial.reset(token)
 
 
 def take(route: Route, device: torch.device) -> None:
     """Announce a call, before it writes anything."""
-    if _in_trial.get():
+    if (own := _trial.get()) is not None:
+        own[route] += 1
         return
     if route.path == "fallback" and device.type == "cuda" and os.environ.get("SKINNY_KERNELS_STRICT") == "1":
         raise RuntimeError(f"SKINNY_KERNELS_STRICT=1, and {route.op} would fall back to PyTorch: {route.detail}")

@@ -8,6 +8,7 @@ import torch
 
 from .. import hf
 from ..accelerate import accelerate
+from ..decode.drafting import check_speculate
 from ..quantize.patterns import Weights, read_rules
 from .files import LOCATION, SETTINGS_FIELDS, Checkpoint
 from .place import QuantizedLoader
@@ -24,7 +25,12 @@ _TASKS = {
 
 
 def load(
-    model_id: str | os.PathLike[str], *, weights: Weights = None, group_size: int = 128, **from_pretrained_kwargs: Any
+    model_id: str | os.PathLike[str],
+    *,
+    weights: Weights = None,
+    group_size: int = 128,
+    speculate: bool = True,
+    **from_pretrained_kwargs: Any,
 ) -> Any:
     """`from_pretrained` of the class that was saved, and then `accelerate`. It opens quantised checkpoints too.
 
@@ -32,16 +38,17 @@ def load(
         model_id: a Hub id or a folder, of a model or of a PEFT adapter. Its weights may be 16-bit; or FP8, integers or
             4-bit floats from skinny-kernels, Quark, ModelOpt, compressed-tensors, AutoRound, GPTQ, AWQ, fbgemm,
             gpt-oss or transformers.
-        weights, group_size: as for `accelerate`. Layers that are quantised already stay as they are.
+        weights, group_size, speculate: as for `accelerate`. Layers that are quantised already stay as they are.
         from_pretrained_kwargs: such as `device_map` and `dtype`. `use_kernels` is off unless asked for.
     """
     read_rules(weights, group_size)
+    check_speculate(speculate)
     kwargs = {"use_kernels": "kernel_config" in from_pretrained_kwargs, **from_pretrained_kwargs}
     checkpoint = Checkpoint(model_id, kwargs)
     adapter = checkpoint.read_json("adapter_config.json") if checkpoint.find("config.json") is None else None
     with torch.inference_mode(False):  # inference tensors count no writes, so they could never be static
         model, info = _open(checkpoint) if adapter is None else _open_adapter(checkpoint, adapter)
-    accelerate(model, weights=weights, group_size=group_size)
+    accelerate(model, weights=weights, group_size=group_size, speculate=speculate)
     return (model, info) if kwargs.get("output_loading_info") else model
 
 

@@ -1,6 +1,6 @@
 """A decoder as plain tensors and numbers, which know nothing of transformers.
 
-Each block adds to the hidden states, in place if it can, and returns them.
+Each block adds to the hidden states, (B, T, width), in place if it can, and returns them.
 """
 
 from collections.abc import Callable, Sequence
@@ -85,7 +85,7 @@ class Projection(NamedTuple):
 
 
 class Heads(NamedTuple):
-    """Each is (rows, heads, head_dim)."""
+    """Each is (B, T, heads, head_dim)."""
 
     q: Tensor
     k: Any = None  # None in a block that borrows
@@ -102,9 +102,9 @@ class Memory(NamedTuple):
 
     attend: Attend
     states: Callable[["DeltaBlock"], Sequence[Tensor]]  # its `conv_state` and `state`
-    real: Tensor | None = None  # for those: which rows are not padding, (rows, 1)
+    real: Tensor | None = None  # for those: which tokens are not padding, (B, T, 1)
     length: Tensor | None = None  # and how many tokens of a sequence count at all
-    inputs: Any = None  # of each layer: (rows, layers, width)
+    inputs: Any = None  # of each layer: (B, T, layers, width)
 
 
 class CacheSlots(NamedTuple):
@@ -137,19 +137,20 @@ class AttentionBlock(NamedTuple):
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
         # No result is named, so that a long prompt's tensors are freed as soon as they have been used.
-        return self.out(memory.attend(self, self._heads(self.qkv(hidden))).reshape(len(hidden), -1), residual=hidden)
+        return self.out(memory.attend(self, self._heads(self.qkv(hidden))).flatten(2), residual=hidden)
 
     def _heads(self, qkv: Any) -> Heads:
         if self.row_norms:
             qkv = self.row_norms[0](qkv[0]), self.row_norms[1](qkv[1]), qkv[2]
+        shape = *(qkv[0] if isinstance(qkv, tuple) else qkv).shape[:2], -1, self.head_dim
         if isinstance(qkv, tuple):
-            q, *others = (part.view(len(part), -1, self.head_dim) for part in qkv)
+            q, *others = (part.view(shape) for part in qkv)
             k, v = others[0], others[-1]
         elif self.borrows:
-            return Heads(qkv.view(len(qkv), -1, self.head_dim))
+            return Heads(qkv.view(shape))
         else:
-            q, k, v = qkv.view(len(qkv), -1, self.head_dim).tensor_split((-2 * self.kv_heads, -self.kv_heads), 1)
-        return Heads(q[:, ::2], k, v, q[:, 1::2]) if self.gated else Heads(q, k, v)
+            q, k, v = qkv.view(shape).tensor_split((-2 * self.kv_heads, -self.kv_heads), 2)
+        return Heads(q[:, :, ::2], k, v, q[:, :, 1::2]) if self.gated else Heads(q, k, v)
 
 
 class DeltaBlock(NamedTuple):
@@ -165,10 +166,9 @@ class DeltaBlock(NamedTuple):
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
         x, states = hidden if memory.real is None else hidden * memory.real, memory.states(self)
-        x = x.view(len(states[0]), -1, x.shape[1])
         a_b, qkv_z = self.a_b(x), self.qkv_z(x)
         arguments: list[Any] = [*qkv_z, *a_b, *states, *self.weights, self.eps]
-        return self.out(gated_delta_step(*arguments, length=memory.length).flatten(0, 1), residual=hidden)
+        return self.out(gated_delta_step(*arguments, length=memory.length), residual=hidden)
 
     @property
     def group(self) -> int:
@@ -222,16 +222,16 @@ class InputBlock(NamedTuple):
     out: Projection
 
     def __call__(self, hidden: Tensor, memory: Memory) -> Tensor:
-        return self.out(gelu_mul(self.gate(hidden), memory.inputs[:, self.layer]), residual=hidden)
+        return self.out(gelu_mul(self.gate(hidden), memory.inputs[:, :, self.layer]), residual=hidden)
 
 
 Block = AttentionBlock | DeltaBlock | MlpBlock | ExpertsBlock | InputBlock
 
 
 def attend_in_step(angles: Sequence[tuple[Tensor, Tensor]], slots: Callable[[int], CacheSlots]) -> Attend:
-    """For one new token of each sequence. `angles` are pairs of cos and sin, and `slots` takes a layer's index.
+    """For a few new tokens of each sequence. `angles` are pairs of cos and sin, and `slots` takes a layer's index.
 
-    A block that borrows appends its lender's token again, to the same slot.
+    A block that borrows appends its lender's tokens again, to the same slots.
     """
     lent: dict[int, tuple[Heads, CacheSlots]] = {}
 
@@ -241,7 +241,7 @@ def attend_in_step(angles: Sequence[tuple[Tensor, Tensor]], slots: Callable[[int
             lent[block.layer] = own, place
         keys, values, position, mask, window = place
         window = min(window, block.window) if window and block.window else window or block.window
-        cos, sin = [heads.q.new_empty(1, 0)] * 2 if block.rope is None else angles[block.rope]
+        cos, sin = [heads.q.new_empty(1, heads.q.shape[1], 0)] * 2 if block.rope is None else angles[block.rope]
         q_norm, eps, offset = block.head_norms[0][:3] if block.head_norms else (None, 0.0, 0.0)
         k_norm = block.head_norms[1].weight if block.head_norms else None
         tensors = heads.q, own.k, own.v, keys, values, cos, sin, position, mask, q_norm, k_norm, heads.gate, block.sinks

@@ -74,8 +74,8 @@ def holds(decoder: Decoder, cache: Any, batch: int) -> bool:
 
 
 def is_step_mask(mask: Any, batch: int, length: int, device: torch.device) -> bool:
-    """Whether it is absent, or covers `length` tokens and one more."""
-    return mask is None or (type(mask) is Tensor and mask.shape == (batch, length + 1) and mask.device == device)
+    """Whether it is absent, or covers `length` tokens."""
+    return mask is None or (type(mask) is Tensor and mask.shape == (batch, length) and mask.device == device)
 
 
 def initialise(decoder: Decoder, cache: Any, batch: int) -> None:
@@ -89,8 +89,8 @@ def initialise(decoder: Decoder, cache: Any, batch: int) -> None:
         layer.keys = layer.values = states
 
 
-def grow_by_one(cache: Any, mask: Tensor | None, index: int) -> CacheSlots:
-    """Give a layer a last slot for attention to fill, which seldom needs a copy.
+def grow(cache: Any, mask: Tensor | None, count: int, index: int) -> CacheSlots:
+    """Give a layer `count` last slots for attention to fill, which seldom needs a copy.
 
     Only the very tensors that the last step left may grow in place, and only once. So a slot is never written twice,
     and a cache that was cropped, reordered, or shares its tensors with another, is moved.
@@ -98,11 +98,11 @@ def grow_by_one(cache: Any, mask: Tensor | None, index: int) -> CacheSlots:
     layer = cache.layers[index]
     keys, values, inference = layer.keys, layer.values, torch.is_inference_mode_enabled()
     spare, partner, form = keys.__dict__.pop(_ROOM, (0, None, None))
-    if not (spare and partner is values and form == (keys.stride(), inference)):
-        keys, values, spare = _moved(keys, SPARE + 1), _moved(values, SPARE + 1), SPARE + 1
-    keys, values = _longer(keys, values, 1)
-    show(layer, keys, values, layer.get_seq_length() + 1)
-    layer.keys.__dict__[_ROOM] = spare - 1, layer.values, (keys.stride(), inference)
+    if not (spare >= count and partner is values and form == (keys.stride(), inference)):
+        keys, values, spare = _moved(keys, SPARE + count), _moved(values, SPARE + count), SPARE + count
+    keys, values = _longer(keys, values, count)
+    show(layer, keys, values, layer.get_seq_length() + count)
+    layer.keys.__dict__[_ROOM] = spare - count, layer.values, (keys.stride(), inference)
     if mask is not None and mask.shape[1] != keys.shape[2]:
         mask = mask[:, -keys.shape[2] :]
     return CacheSlots(keys, values, None, mask, window_of(layer))

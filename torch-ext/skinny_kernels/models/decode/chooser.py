@@ -2,7 +2,8 @@
 
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections import deque
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -10,12 +11,17 @@ from torch import Tensor
 
 from .. import hf
 from ..stock_code import is_from_library
+from .draft_checker import DraftChecker
 from .kept import Kept
 from .room import SPAN, Stretch
 from .sampler import Rules, Sampler, read_rules
+from .speculation import Speculation
 
 
-def choose_chooser(input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any) -> "Chooser":
+def choose_chooser(
+    input_ids: Tensor, processors: Any, criteria: Any, config: Any, streamer: Any, watched: bool
+) -> "Chooser":
+    """`watched` says that the caller's code may edit the cache, which takes back a step that has been queued."""
     from transformers import EosTokenCriteria, MaxLengthCriteria
 
     limits = [rule for rule in criteria if type(rule) is MaxLengthCriteria and _is_transformers_own(rule)]
@@ -28,7 +34,7 @@ def choose_chooser(input_ids: Tensor, processors: Any, criteria: Any, config: An
         rules = read_rules(processors, ends[0].eos_token_id if ends else None, pad, config.do_sample)
     # A graph's noise is drawn a step early, before a streamer could draw numbers of its own.
     needs_host = (config.return_dict_in_generate and config.output_logits) or (config.do_sample and is_users(streamer))
-    if rules is not None and stops == ends and not needs_host:
+    if rules is not None and stops == ends and not (needs_host or watched):
         return GraphChooser(input_ids, most, streamer, rules)
     return HostChooser(input_ids, most, streamer, rules, processors, stops, pad, config)
 
@@ -52,12 +58,14 @@ class Chooser(ABC):
 
     scores: Any = None
     logits: Any = None
+    speculation: Speculation | None = None
 
     def __init__(self, input_ids: Tensor, most: int, streamer: Any, rules: Rules | None) -> None:
         self.streamer, self._sequences, self._rules = streamer, input_ids, rules
         self._steps_left, self._vocabulary = max(1, most - input_ids.shape[1]), 0
         self._sampler: Sampler | None = None
-        self._on_its_way: tuple[Any, Tensor] | None = None
+        self._on_its_way: Callable[[], Tensor] | None = None
+        self._last: list[int] = []  # the latest tokens that have reached the host
 
     @property
     def steps_left(self) -> int:
@@ -90,13 +98,13 @@ class Chooser(ABC):
     def reject(self) -> None:
         """Leave no trace of the step that was queued."""
 
+    @abstractmethod
+    def speculate(self, speculation: Speculation) -> Iterator[None]:
+        """Add tokens from steps with drafts, for as long as those are due. It yields before it adds each."""
+
     def _send(self, state: Tensor, copy: Tensor) -> None:
         """Start to copy a token and its flags, laid out as `Sampler.state`, to the host."""
-        backend = torch.get_device_module(state.device)
-        copy.copy_(state, non_blocking=True)
-        arrived = backend.Event()
-        arrived.record(backend.current_stream(state.device))
-        self._on_its_way = arrived, copy
+        self._on_its_way = _fetch(state, copy)
         self._steps_left -= 1
 
     def _pinned(self, *rows: int) -> Tensor:
@@ -105,15 +113,34 @@ class Chooser(ABC):
 
     def finished(self) -> bool:
         if self._on_its_way is not None:
-            (arrived, state), self._on_its_way = self._on_its_way, None
-            arrived.synchronize()
-            if min(flags := state[1].tolist()) < 0:
-                raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
-            if all(flags):
-                self._steps_left = 0
-            if self.streamer is not None:
-                self.streamer.put(state[0].clone())  # out of pinned memory, since the streamer may keep it
+            wait, self._on_its_way = self._on_its_way, None
+            self._receive(wait())
         return self._steps_left == 0
+
+    def _receive(self, state: Tensor) -> None:
+        self._last, flags = state.tolist()
+        if min(flags) < 0:
+            raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
+        if all(flags):
+            self._steps_left = 0
+        if self.speculation is not None:
+            self.speculation.drafter.hear(self._last)
+        if self.streamer is not None:
+            self.streamer.put(state[0].clone())  # out of pinned memory, since the streamer may keep it
+
+
+def _fetch(tensor: Tensor, copy: Tensor) -> Callable[[], Tensor]:
+    """Start to copy it to the host. Returns a function that waits for the copy."""
+    backend = torch.get_device_module(tensor.device)
+    copy.copy_(tensor, non_blocking=True)
+    arrived = backend.Event()
+    arrived.record(backend.current_stream(tensor.device))
+
+    def wait() -> Tensor:
+        arrived.synchronize()
+        return copy
+
+    return wait
 
 
 class GraphChooser(Chooser):
@@ -161,6 +188,33 @@ class GraphChooser(Chooser):
     def reject(self) -> None:
         if self._drawn is not None and self._generator.get_state().equal(self._drawn[1]):
             self._generator.set_state(self._drawn[0])
+
+    def speculate(self, speculation: Speculation) -> Iterator[None]:
+        samples = self._rules is not None and self._rules.samples
+        checker = DraftChecker(speculation, self._sampler, self._generator if samples else None)
+        queued = deque[tuple[int, Callable[[], Tensor]]]()  # each step's width, and its report
+
+        def queue() -> None:
+            report = checker.queue(sum(width for width, _ in queued))
+            queued.append((len(report) - 1, _fetch(report, self._pinned(len(report)))))
+
+        queue()
+        while not self.finished() and queued:
+            if speculation.is_paying and speculation.left > queued[0][0]:
+                queue()  # so that the GPU never waits for the host
+            width, wait = queued.popleft()
+            *states, counts = wait()
+            count = int(counts[0, 0])
+            for state in states[:count]:
+                yield
+                self._history[self._new] = state  # which has room, since `begin` has read `sequences`
+                self._new, self._steps_left = self._new + 1, self._steps_left - 1
+                self._receive(state)
+            speculation.note(width, count)
+            if not queued and self._steps_left and speculation.is_due(speculation.left):
+                queue()
+        self._drawn = checker.unused_draws()
+        self.reject()
 
 
 class HostChooser(Chooser):
@@ -219,3 +273,22 @@ class HostChooser(Chooser):
 
     def reject(self) -> None:
         self._queued.clear()
+
+    def speculate(self, speculation: Speculation) -> Iterator[None]:
+        stretch, kept = speculation.stretch, speculation.kept
+        while True:
+            tokens, is_changed = speculation.propose(), speculation.watcher()
+            logits = stretch.logits_ahead(kept, tokens, self._vocabulary)
+            if self.finished():
+                return
+            drafts, count = [*tokens.T.tolist(), None], 0
+            while count < speculation.left and (not count or (self._last == drafts[count] and not is_changed())):
+                yield
+                self._choose(logits[:, count])
+                count += 1
+                if self.finished():
+                    return
+            speculation.text.extend(self._sequences[:, -count:], count)
+            speculation.note(tokens.shape[1], count)
+            if is_changed() or not speculation.is_due(speculation.left):
+                return

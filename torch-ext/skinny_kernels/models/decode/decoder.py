@@ -71,7 +71,7 @@ class LayerInputs(NamedTuple):
         return self.embedding(tokens).unflatten(-1, (-1, len(self.norm.weight)))
 
     def __call__(self, tokens: Tensor, hidden: Tensor) -> Tensor:
-        rows, projected = self.embed(tokens.flatten()), self.projection(hidden).mul_(self.projection_scale)
+        rows, projected = self.embed(tokens), self.projection(hidden).mul_(self.projection_scale)
         return self.norm.added(projected.view(rows.shape), rows).mul_(self.scale)
 
 
@@ -132,14 +132,13 @@ class Decoder(NamedTuple):
             for token, other in self.stand_ins.items():
                 inputs = torch.where(inputs == token, other, inputs)
         hidden = self.embedding(inputs) if inputs.dim() == 2 else inputs.clone(memory_format=torch.contiguous_format)
-        shape, hidden = hidden.shape, hidden.flatten(0, 1)
         if self.input_scale != 1:
             hidden.mul_(self.input_scale)
         if self.layer_inputs is not None:
             memory = memory._replace(inputs=self.layer_inputs(inputs, hidden))
         for block in self.blocks:
             hidden = block(hidden, memory)
-        return hidden.view(shape)
+        return hidden
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits = self.head(hidden)

@@ -92,7 +92,7 @@ class FixedStep:
         length = layers[0].get_seq_length() if layers else mask.shape[-1] - 1 if isinstance(mask, Tensor) else 0
         if not (type(tokens) is Tensor and tokens.shape[1:] == (1,)):
             raise UnfusableError("its step does not take one token of each sequence")
-        if not caches.is_step_mask(mask, len(tokens), length, kept.device):
+        if not caches.is_step_mask(mask, len(tokens), length + 1, kept.device):
             raise UnfusableError("its step takes a mask of its own kind")
         if not all(layer.keys.dim() == 4 and caches.is_whole(layer, length) for layer in layers):
             raise UnfusableError("its cache's keys are not laid out by head and token")

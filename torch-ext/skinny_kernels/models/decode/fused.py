@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ...ops.linear.problem import ALIKE_ROWS
 from .. import hf
 from . import caches, delta_states, media, prefill, sdpa, trees
 from .blocks import CacheSlots, Memory, attend_in_step
@@ -45,7 +46,7 @@ class FusedWay:
 
     def __init__(self, decoder: Decoder, forward: Callable[..., Any], cache_name: str, output: Any) -> None:
         self.decoder, self.device = decoder, decoder.device
-        self._forward, self._cache_name, self._output = forward, cache_name, output
+        self._forward, self.cache_name, self._output = forward, cache_name, output
 
     @cached_property
     def _fingerprint(self) -> object:
@@ -58,27 +59,27 @@ class FusedWay:
         decoder, cache, mask = self.decoder, caches.cache_of(arguments)[1], arguments.get("attention_mask")
         (batch, length), keep = inputs.shape[:2], arguments.get("logits_to_keep", 0)
         # A step's token always sees itself, so one that is padding goes the way of a prompt.
-        stepping = self._is_step(inputs, cache, mask) and (mask is None or bool(mask[:, -1].all()))
+        stepping = self._is_step(inputs, cache, mask) and (mask is None or bool(mask[:, -length:].all()))
         if not (stepping or prefill.covers(decoder, cache, mask, batch, length)):
             return self._own_call(arguments, kept)
         angles = decoder.angles(self._positions(arguments, cache, length))
         if stepping:
-            grow = partial(caches.grow_by_one, cache, None if mask is None else mask.bool())
-            attend = attend_in_step([(cos[:, 0], sin[:, 0]) for cos, sin in angles], grow)
-            logits = decoder.logits(decoder.run(inputs, Memory(attend, partial(delta_states.states_of, cache, batch))))
-            delta_states.count(decoder, cache, 1)
+            attend = attend_in_step(angles, partial(caches.grow, cache, None if mask is None else mask.bool(), length))
+            hidden = decoder.run(inputs, Memory(attend, partial(delta_states.states_of, cache, batch)))
+            logits = decoder.logits(hidden[:, -keep:] if 0 < keep < length else hidden)
+            delta_states.count(decoder, cache, length)
         elif kept is not None and keep == 1 and prefill.fits_graph(decoder, cache, batch, length):
             kept.serve(self._fingerprint)
             logits = prefill.replay(kept, decoder, inputs, angles, cache, mask, more)
         else:
             logits = decoder.logits(prefill.run(decoder, inputs, angles, cache, mask)[:, -keep:])
-        return self._output(logits=logits, **{self._cache_name: cache})
+        return self._output(logits=logits, **{self.cache_name: cache})
 
     def stretch(self, arguments: dict[str, Any], kept: Kept, most: int) -> Stretch | None:
         """Up to `most` steps, of which the first has these arguments; None if it cannot be replayed."""
         decoder, cache, mask = self.decoder, caches.cache_of(arguments)[1], arguments.get("attention_mask")
         inputs = self._inputs(arguments)
-        if inputs is None or inputs.dim() != 2 or not self._is_step(inputs, cache, mask):
+        if inputs is None or inputs.shape[1:] != (1,) or not self._is_step(inputs, cache, mask):
             return None
         length, positions = caches.length_of(decoder, cache), self._positions(arguments, cache, 1)
         layers = caches.attention_layers(decoder, cache)
@@ -93,7 +94,7 @@ class FusedWay:
         pairs = decoder.angles(positions + torch.arange(steps, device=self.device))
         parts = [part.transpose(0, 1) for pair in pairs for part in pair]
         widths = [part.shape[2] for part in parts]
-        angles = kept.tensor("angles", (SPAN, parts[0].shape[1], sum(widths)), parts[0].dtype)
+        angles = kept.tensor("angles", (SPAN + ALIKE_ROWS, parts[0].shape[1], sum(widths)), parts[0].dtype)
         torch.cat(parts, 2, out=angles[:steps])
         mask = None if mask is None else room.mask(mask, torch.bool)
 
@@ -101,17 +102,21 @@ class FusedWay:
             layer, (keys, values, first, slot) = places[index]
             return CacheSlots(keys, values, slot, None if mask is None else mask[:, first:], caches.window_of(layer))
 
-        def step(tokens: Tensor) -> Tensor:
-            now = angles.index_select(0, room.step)[0].split(widths, 1)
+        def look_ahead(tokens: Tensor) -> Tensor:
+            runs = angles.unfold(0, tokens.shape[1], 1).movedim(3, 1)  # for each step, those of its tokens
+            now = runs.index_select(0, room.step)[0].transpose(0, 1).split(widths, 2)
             attend = attend_in_step(list(zip(now[::2], now[1::2], strict=True)), slots)
-            logits = decoder.logits(decoder.run(tokens, Memory(attend, states)))
+            return decoder.logits(decoder.run(tokens, Memory(attend, states)))
+
+        def step(tokens: Tensor) -> Tensor:
+            logits = look_ahead(tokens)
             room.counters.add_(1)
             if counts is not None:
                 counts.add_(1)
             return logits[:, 0]
 
         form = room.form, angles.shape, tuple(widths), mask is None
-        return Stretch(room, steps, form, step, moved, bool(moved), trees.containers(cache))
+        return Stretch(room, steps, form, step, moved, bool(moved), trees.containers(cache), look_ahead)
 
     def _own_call(self, arguments: dict[str, Any], kept: Kept | None) -> Any:
         steers = kept is not None and hf.attention_implementation(self.decoder.config) == "sdpa"
@@ -129,7 +134,7 @@ class FusedWay:
         inputs = embeddings if tokens is None else tokens
         usable = (
             understands(self.decoder.config, arguments)
-            and caches.cache_of(arguments)[0] in (self._cache_name, "past_key_values")
+            and caches.cache_of(arguments)[0] in (self.cache_name, "past_key_values")
             and (tokens is None or embeddings is None)
             and type(inputs) is Tensor
             and (inputs.dim(), inputs.device) == (2 + (tokens is None), self.device)
@@ -140,11 +145,13 @@ class FusedWay:
         return inputs if usable else None
 
     def _is_step(self, inputs: Tensor, cache: Any, mask: Any) -> bool:
+        """Whether `decode_attention` suits these tokens. Each reads the cache, so many go the way of a prompt."""
+        decoder, (batch, length) = self.decoder, inputs.shape[:2]
         return (
-            inputs.shape[1] == 1
-            and caches.holds(self.decoder, cache, len(inputs))
-            and delta_states.holds(self.decoder, cache, len(inputs))
-            and caches.is_step_mask(mask, len(inputs), caches.length_of(self.decoder, cache), self.device)
+            (length == 1 or batch * length <= ALIKE_ROWS)
+            and caches.holds(decoder, cache, batch)
+            and delta_states.holds(decoder, cache, batch)
+            and caches.is_step_mask(mask, batch, caches.length_of(decoder, cache) + length, self.device)
         )
 
     def _positions(self, arguments: Mapping[str, Any], cache: Any, count: int) -> Tensor:

@@ -13,15 +13,18 @@ import torch
 from torch import Tensor, nn
 
 from .. import hf
-from . import beams, fused, kept, loop, session, ways
+from . import beams, drafting, fused, kept, loop, session, ways
 from .chooser import choose_chooser, has_callbacks
 from .decoder import UnfusableError
 from .ways import STOCK, TRIALS
 
 _Rules = tuple[Tensor, Any, Any, Any]  # the prompt, processors, stopping criteria and generation config
+_ATTRIBUTES = TRIALS, drafting.SPECULATES
+# The arguments of transformers' loops that are not the model's.
+_LOOPS_OWN = ("streamer", "tokenizer", "inputs_tensor", "assistant_model", "assistant_tokenizer")
 
 
-def install(model: nn.Module) -> list[Any]:
+def install(model: nn.Module, speculate: bool) -> list[Any]:
     """Returns the modules that can generate, outermost first: the model, or those that it wraps."""
     from transformers import GenerationMixin
 
@@ -32,7 +35,7 @@ def install(model: nn.Module) -> list[Any]:
         raise UnfusableError("it has no generate")
     for module in generators:
         module.__class__ = _subclass(ways.stock_class(module))
-        module.__dict__[TRIALS] = {}
+        module.__dict__.update({TRIALS: {}, drafting.SPECULATES: speculate})
     return generators
 
 
@@ -40,15 +43,18 @@ def uninstall(model: nn.Module) -> None:
     for module in model.modules():
         if stock := vars(type(module)).get(STOCK):
             module.__class__ = stock
-            module.__dict__.pop(TRIALS, None)
+            for name in _ATTRIBUTES:
+                module.__dict__.pop(name, None)
             kept.discard(module)
 
 
-def _sample(current: session.Session, stock_loop: Any, rules: _Rules, streamer: Any, arguments: Any) -> Any:
-    return loop.generate(current, choose_chooser(*rules, streamer), arguments)
+def _sample(current: session.Session, stock_loop: Any, rules: _Rules, others: Any, arguments: Any) -> Any:
+    chooser = choose_chooser(*rules, others.get("streamer"), current.is_watched)
+    with drafting.opened(current, rules[0], others.get("assistant_model")) as chooser.speculation:
+        return loop.generate(current, chooser, arguments)
 
 
-def _search(current: session.Session, stock_loop: Any, rules: _Rules, streamer: Any, arguments: Any) -> Any:
+def _search(current: session.Session, stock_loop: Any, rules: _Rules, others: Any, arguments: Any) -> Any:
     new_tokens = current.config.max_length - rules[0].shape[1]
     return beams.search(current, lambda: stock_loop(current.model, *rules, **arguments), arguments, new_tokens)
 
@@ -79,24 +85,25 @@ def _subclass(stock: Any) -> type[nn.Module]:
             **arguments: Any,
         ) -> Any:
             rules, way = (input_ids, logits_processor, stopping_criteria, generation_config), None
-            others = {name: arguments.pop(name) for name in ("streamer", "tokenizer") if name in arguments}
+            others = {name: arguments.pop(name) for name in _LOOPS_OWN if name in arguments}
             callbacks = has_callbacks(logits_processor, stopping_criteria)
-            if type(self).forward is forward and not synced_gpus:
+            knows_drafts = name != hf.DRAFT_LOOP or drafting.is_known(input_ids, generation_config, others)
+            if type(self).forward is forward and knows_drafts and not synced_gpus:
                 way = _or_none(ways.choose, self, stock, generation_config, arguments, callbacks)
             if way is None or input_ids.device != way.device:
                 return getattr(stock, name)(self, *rules, synced_gpus, **others, **arguments)
-            with session.opened(self, way, generation_config, arguments, callbacks) as current:
-                return ours(current, getattr(stock, name), rules, others.get("streamer"), arguments)
+            with session.opened(self, way, generation_config, arguments, callbacks, others.get("streamer")) as current:
+                return ours(current, getattr(stock, name), rules, others, arguments)
 
         return method
 
     def reduce(self: Any, protocol: int) -> Any:
         """A pickle or a copy is of the stock class, which can be imported."""
-        state = {name: value for name, value in self.__getstate__().items() if name != TRIALS}
+        state = {name: value for name, value in self.__getstate__().items() if name not in _ATTRIBUTES}
         return copyreg._reconstructor, (stock, object, None), state  # type: ignore[attr-defined]
 
     members = {"forward": forward, "__reduce_ex__": reduce, STOCK: stock}
-    for name, ours in ((hf.LOOP, _sample), (hf.BEAM_LOOP, _search)):
+    for name, ours in ((hf.LOOP, _sample), (hf.DRAFT_LOOP, _sample), (hf.BEAM_LOOP, _search)):
         if hf.has_stock_loop(stock, name):
             members[name] = override(name, ours)
     return type(stock.__name__, (stock,), {"__module__": stock.__module__, "__doc__": stock.__doc__, **members})

@@ -26,7 +26,7 @@ class Kept:
     """One call at a time has it. It holds no weight, only the fingerprint of the model that its graphs compute."""
 
     def __init__(self, device: torch.device, weight_bytes: int = 0) -> None:
-        self.device = device
+        self.device, self.weight_bytes = device, weight_bytes
         self.most_bytes, self.spare_bytes = (max(n, int(share * weight_bytes)) for n, share in (MOST_KEPT, MOST_SPARE))
         self.watched: list[weakref.ref[Any]] = []  # the weights' storages
         self.verdicts: dict[Hashable, Any] = {}  # of trials; they last as long as the fingerprint

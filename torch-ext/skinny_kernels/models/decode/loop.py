@@ -6,7 +6,7 @@ import torch
 
 from .. import hf
 from . import caches
-from .chooser import Chooser, is_users
+from .chooser import Chooser
 from .room import Stretch
 from .session import Session
 
@@ -31,7 +31,7 @@ def generate(session: Session, chooser: Chooser, arguments: dict[str, Any]) -> A
             # A streamer gets its token before a capture. Otherwise the capture may overlap the GPU's work.
             while chooser.steps_left and ((runs_ahead and chooser.streamer is None) or not chooser.finished()):
                 inputs = model.prepare_inputs_for_generation(chooser.sequences, next_sequence_length=1, **arguments)
-                if _is_watched(session, chooser):
+                if session.is_watched:
                     kept.empty()  # or a window would slide over keys that the caller holds
                 stretch = None if session.may_have_hooks() else way.stretch(inputs, kept, chooser.steps_left)
                 if stretch is None or not _is_steady(session, chooser, arguments, inputs, stretch.steps - 1):
@@ -46,17 +46,12 @@ def generate(session: Session, chooser: Chooser, arguments: dict[str, Any]) -> A
 
     if chooser.streamer is not None:
         chooser.streamer.end()
-    cache = session.hand_back(caches.cache_of(arguments)[1], keep=not _is_watched(session, chooser))
+    cache = session.hand_back(caches.cache_of(arguments)[1], keep=not session.is_watched)
     if not session.config.return_dict_in_generate:
         return chooser.sequences
     return _output(model)(
         sequences=chooser.sequences, scores=chooser.scores, logits=chooser.logits, **{session.cache_field: cache}
     )
-
-
-def _is_watched(session: Session, chooser: Chooser) -> bool:
-    """Whether the caller's code can read the cache between steps, edit it, or keep views of it."""
-    return session.is_callers_cache and (session.has_callbacks or is_users(chooser.streamer))
 
 
 def _output(model: Any) -> Any:
@@ -80,7 +75,7 @@ def _is_steady(session: Session, chooser: Chooser, arguments: Any, inputs: dict[
 def _replay(session: Session, chooser: Chooser, stretch: Stretch, runs_ahead: bool) -> int:
     """Add up to `stretch.steps` tokens, and return how many."""
     step, count = chooser.stepper(stretch, session.kept), 0
-    watched = _is_watched(session, chooser)
+    watched, speculation = session.is_watched, chooser.speculation
     asks_first = not runs_ahead or (stretch.overwrites and session.returns_cache)
 
     def is_over() -> bool:
@@ -88,6 +83,17 @@ def _replay(session: Session, chooser: Chooser, stretch: Stretch, runs_ahead: bo
 
     try:
         while count < stretch.steps and not (session.may_have_hooks() or (asks_first and is_over())):
+            if (
+                speculation is not None
+                and speculation.is_due(stretch.steps - count)
+                and speculation.begin(stretch, chooser.sequences, count)
+            ):
+                for _ in chooser.speculate(speculation):
+                    count += 1
+                speculation.end()
+                if chooser.finished():
+                    break
+                continue
             step()  # before anyone asks whether it is needed, so that the GPU never waits for the host
             if is_over():
                 chooser.reject()

@@ -128,7 +128,7 @@ class _Masks:
         self._biases: dict[tuple[int | None, int], Tensor] = {}
 
     def real_rows(self) -> Tensor | None:
-        return None if self._padding is None else self._padding[:, self._end - self.length : self._end].reshape(-1, 1)
+        return None if self._padding is None else self._padding[:, self._end - self.length : self._end, None]
 
     def is_causal(self, window: int | None, count: int) -> bool:
         return self._padding is None and (window or count) >= count
@@ -147,19 +147,16 @@ class _Masks:
 def _attend(angles: _Angles, masks: _Masks, extend: _Extend) -> Attend:
     lent: dict[int, tuple[Tensor, Tensor]] = {}
 
-    def by_sequence(heads: Tensor) -> Tensor:
-        return heads.unflatten(0, (-1, masks.length))
-
     def rotated(block: AttentionBlock, heads: Heads, part: int) -> Tensor:
         """q or k, as (B, heads, T, head_dim)."""
-        x = by_sequence(heads.k if part else heads.q)
+        x = heads.k if part else heads.q
         if block.rope is not None or block.head_norms:
             cos, sin = [x.new_empty(1, masks.length, 0)] * 2 if block.rope is None else angles[block.rope]
             x = rotate_heads(x, cos, sin, *(block.head_norms[part][:3] if block.head_norms else (None, 0.0, 0.0)))
         return x.transpose(1, 2)
 
     def states(block: AttentionBlock, heads: Heads) -> tuple[Tensor, Tensor]:
-        v = by_sequence(heads.v)
+        v = heads.v
         v = torch.nn.functional.rms_norm(v, v.shape[3:], None, block.head_norms[0].eps) if block.v_norm else v
         pair = extend(block, rotated(block, heads, 1), v.transpose(1, 2))
         return lent.setdefault(block.layer, pair) if block.lends else pair
@@ -172,6 +169,6 @@ def _attend(angles: _Angles, masks: _Masks, extend: _Extend) -> Attend:
             grouped = q.shape[1] != keys.shape[1]
             result = sdpa.attention(q, keys, values, masks.bias(*seen), scale=block.scale, enable_gqa=grouped)
         result = result.transpose(1, 2)
-        return result if heads.gate is None else result * by_sequence(heads.gate).sigmoid()
+        return result if heads.gate is None else result * heads.gate.sigmoid()
 
     return attend

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ...ops.linear.problem import ALIKE_ROWS
 from . import caches
 from .kept import Kept
 
@@ -133,6 +134,7 @@ class Stretch(NamedTuple):
     states: Sequence[tuple[Any, Any, Tensor]] = ()  # the cache's other tensors: `holder[key]` is in a kept buffer
     overwrites: bool = False  # whether a step changes those, and so cannot be thrown away
     containers: Sequence[tuple[Any, Any, Any]] = ()  # where the layers have those holders
+    look_ahead: Any = None  # in the fused way, from tokens (B, T) to logits (B, T, V); it counts nothing
 
     def replayer(self, kept: Kept, batch: int, vocabulary: int) -> Callable[[Tensor], Tensor]:
         """`step` from a graph. Its logits are fp32, and last until the next."""
@@ -146,6 +148,12 @@ class Stretch(NamedTuple):
             return logits
 
         return step
+
+    def logits_ahead(self, kept: Kept, tokens: Tensor, vocabulary: int) -> Tensor:
+        """`look_ahead` from a graph, on kept tokens. Its logits are fp32, and last until the next."""
+        logits = kept.tensor("logits ahead", (*tokens.shape, vocabulary), torch.float32, ALIKE_ROWS * vocabulary)
+        kept.replayer(("ahead", self.form, tokens.shape), lambda: logits.copy_(self.look_ahead(tokens)))()
+        return logits
 
     def load_states(self) -> None:
         for holder, key, buffer in self.states:

@@ -1,7 +1,7 @@
 """transformers' common logits processors and its choice of a token, as one op that a graph can hold."""
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 import torch
@@ -102,6 +102,7 @@ class Sampler:
             self._wide_marks = zeros(torch.uint8, batch, vocabulary + 1)
             self._marks = self._wide_marks[:, :vocabulary]
             self._end_marks = zeros(torch.uint8, vocabulary + 1)
+        self.shape = batch, vocabulary
         self._rules: Rules | None = None
 
     def start(self, rules: Rules, input_ids: Tensor) -> None:
@@ -133,11 +134,37 @@ class Sampler:
             if 0 <= token < self._marks.shape[1]:
                 self._end_marks[token].fill_(END)
 
-    def draw(self) -> None:
+    def draw(self, noise: Tensor | None = None) -> None:
         """Take one step's random numbers, as `torch.multinomial` does: it is argmax(probabilities / Exp(1) noise)."""
         if self._noise is not None:
-            self._noise.exponential_()
+            (self._noise if noise is None else noise).exponential_()
 
     def pick(self, logits: Tensor) -> None:
         """Choose from `logits`, (B, V), and update `state`. A graph can capture this."""
         pick_tokens(logits, self._noise, self._factors, self._integers, self._marks, self._countdown, self.state)
+
+    def pick_ahead(
+        self, logits: Tensor, tokens: Tensor, noise: Tensor | None
+    ) -> tuple[Tensor, Callable[[Tensor], None]]:
+        """Choose from each of `logits`, (B, T, V), as if the picks before it had been `tokens`, (B, T).
+
+        Returns the state after each pick, (2, B, T), and a function that goes on from the pick at an index, (1,).
+        """
+        width = tokens.shape[1]
+        ramp = torch.arange(width, device=tokens.device)
+        earlier = tokens.clamp(max=self.shape[1])[:, torch.minimum(ramp, ramp[:, None])]
+        marks = self._wide_marks[:, None].repeat(1, width, 1).scatter_(2, earlier, self._end_marks[earlier] | SEEN)
+        countdown, states = self._countdown[:, None] - ramp, self.state[:, :, None].repeat(1, 1, width)
+        written = marks.flatten(0, 1)[:, :-1], countdown.flatten(), states.flatten(1)
+        rows = None if noise is None else noise.flatten(0, 1)
+        pick_tokens(logits.flatten(0, 1), rows, self._factors, self._integers, *written)
+
+        def adopt(index: Tensor) -> None:
+            for own, each, axis in (
+                (self._wide_marks, marks, 1),
+                (self._countdown, countdown, 1),
+                (self.state, states, 2),
+            ):
+                torch.index_select(each, axis, index, out=own.unsqueeze(axis))
+
+        return states, adopt

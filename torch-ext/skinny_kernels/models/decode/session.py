@@ -1,6 +1,7 @@
 """One call of `generate`: the way in which its steps run, and what it has of the model's kept graphs."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, Protocol
 
@@ -8,8 +9,11 @@ import torch
 from torch import Tensor
 from torch.utils.hooks import RemovableHandle
 
+from ...layers import stamp
 from .. import hf
+from ..quantize.guard import plain
 from . import caches, static_cache, trees
+from .chooser import is_users
 from .fixed_step import StepNames
 from .kept import Kept, checked_out
 from .room import Stretch
@@ -31,7 +35,7 @@ class Way(Protocol):
 
 class Session:
     def __init__(
-        self, model: Any, way: Way, kept: Kept, config: Any, arguments: dict[str, Any], callbacks: bool
+        self, model: Any, way: Way, kept: Kept, config: Any, arguments: dict[str, Any], callbacks: bool, streamer: Any
     ) -> None:
         self.model, self.way, self.kept, self.config = model, way, kept, config
         self.has_callbacks, self._hooks = callbacks, RemovableHandle.next_id
@@ -39,6 +43,8 @@ class Session:
         self.cache_name, given = caches.cache_of(arguments)
         self.cache_field = self.cache_name.replace("cache_params", "past_key_values")  # its name in generate's output
         self.is_callers_cache = hf.is_callers_cache(given)  # which the caller's callbacks can reach
+        # Whether the caller's code can read the cache between steps, edit it, or keep views of it.
+        self.is_watched = self.is_callers_cache and (callbacks or is_users(streamer))
         self.returns_cache = self.is_callers_cache or config.return_dict_in_generate
         self._static = given if static_cache.is_static(given) else None
         if self._static is not None:
@@ -52,6 +58,16 @@ class Session:
     def may_have_hooks(self) -> bool:
         """Whether a callback may have hooked the model. From then on, each call of the model finds its own way."""
         return self.has_callbacks and RemovableHandle.next_id != self._hooks
+
+    def watcher(self) -> Callable[[], bool]:
+        """Returns a test of whether a callback has since hooked the model or written a weight."""
+        weights = self._weights if self.has_callbacks else []
+        stamps = list(map(stamp, weights))
+        return lambda: self.may_have_hooks() or list(map(stamp, weights)) != stamps
+
+    @functools.cached_property
+    def _weights(self) -> list[Tensor]:
+        return list(map(plain, self.model.parameters()))
 
     @contextlib.contextmanager
     def answering(self, cache: Any, answer: Answer) -> Iterator[None]:
@@ -98,9 +114,11 @@ class Session:
 
 
 @contextlib.contextmanager
-def opened(model: Any, way: Way, config: Any, arguments: dict[str, Any], callbacks: bool = False) -> Iterator[Session]:
+def opened(
+    model: Any, way: Way, config: Any, arguments: dict[str, Any], callbacks: bool = False, streamer: Any = None
+) -> Iterator[Session]:
     with checked_out(model, way.device) as kept:
-        session = Session(model, way, kept, config, arguments, callbacks)
+        session = Session(model, way, kept, config, arguments, callbacks, streamer)
         try:
             yield session
         except BaseException:

@@ -22,7 +22,8 @@ from .reader import require_unhooked
 
 STOCK = "_skinny_stock_class"  # on our subclasses
 TRIALS = "_skinny_trials"  # on a model: for each device and dtype, what `proof.refute` found
-_MODES = ("greedy_search", "sample", "beam_search", "beam_sample")
+_MODES = ("greedy_search", "sample", "beam_search", "beam_sample", "assisted_generation")
+_OTHER_DRAFTS = ("use_mtp", "assistant_early_exit", "assistant_ensemble_weight", "speculation_type")
 _CACHES = (None, "dynamic", "static", "hybrid", "sliding_window", "hybrid_chunked")  # the last three are static too
 
 
@@ -96,6 +97,13 @@ def require_replayable_settings(config: Any) -> None:
         raise UnfusableError(f"generation has cache_implementation={config.cache_implementation!r}")
     if config.is_assistant or (mode := config.get_generation_mode().value) not in _MODES:
         raise UnfusableError(f"generation's mode is {'assisting' if config.is_assistant else mode}")
+    if mode == "assisted_generation" and (name := other_drafts(config)):
+        raise UnfusableError(f"generation has {name}")
+
+
+def other_drafts(config: Any) -> str | None:
+    """The setting that asks for drafts which only transformers' loop makes."""
+    return next((name for name in _OTHER_DRAFTS if getattr(config, name, None) not in (None, False)), None)
 
 
 def require_replayable_cache(config: Any, arguments: Mapping[str, Any], callbacks: bool = False) -> None:
@@ -119,7 +127,7 @@ def require_known_preparation(model: Any, stock: Any) -> None:
     require_unhooked(model)
     if not hf.has_stock_loop(stock, hf.LOOP):
         raise UnfusableError("it has a generation loop of its own")
-    loops = {name: getattr(stock, name, None) for name in (hf.LOOP, hf.BEAM_LOOP)}
+    loops = {name: getattr(stock, name, None) for name in (hf.LOOP, hf.BEAM_LOOP, hf.DRAFT_LOOP)}
     for name, method in (loops | {name: getattr(model, name) for name in ("__call__", *hf.STEP_METHODS)}).items():
         if method is not None and not stock_code.is_known(method):
             raise UnfusableError(f"other code has replaced {name}")

@@ -1,6 +1,8 @@
 """One `decode_attention` call: what it holds, what makes it valid, and what it computes."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -40,6 +42,11 @@ class AttentionCall(NamedTuple):
     soft_cap: float | None = None
     v_norm: bool = False
 
+    def changed(self, change: Callable[[Tensor], Tensor]) -> "AttentionCall":
+        """With `change` applied to each tensor that has a row for each token."""
+        fields = {name: getattr(self, name) for name in ("q", "k", "v", "cos", "sin", "gate")}
+        return self._replace(**{name: tensor if tensor is None else change(tensor) for name, tensor in fields.items()})
+
 
 _LEAST_CAP, _MOST_CAP = 0.001, 1000  # the kernel's tanh is exact to a share of the cap, and not of the score
 
@@ -47,11 +54,14 @@ _LEAST_CAP, _MOST_CAP = 0.001, 1000  # the kernel's tanh is exact to a share of 
 def check(*args: Any) -> None:
     c = AttentionCall(*args)
     check_rows("q", c.q)
-    for name, tensor, axes in (("q", c.q, "BHD"), ("key_cache", c.key_cache, "BGSD"), ("cos", c.cos, "BR")):
+    row = "BT" if c.q.dim() > 3 else "B"
+    for name, tensor, axes in (("q", c.q, row + "HD"), ("key_cache", c.key_cache, "BGSD"), ("cos", c.cos, row + "R")):
         check_tensor(name, tensor)
         if tensor.dim() != len(axes):
             raise ValueError(f"{name} has shape {tuple(tensor.shape)}, but it must have shape ({', '.join(axes)})")
-    (batch, heads, width), (_, groups, slots, _), rotary_dim = c.q.shape, c.key_cache.shape, c.cos.shape[1]
+    (batch, *tokens, heads, width), (_, groups, slots, _), rotary_dim = c.q.shape, c.key_cache.shape, c.cos.shape[-1]
+    if tokens == [0]:
+        raise ValueError(f"q has shape {tuple(c.q.shape)}, but it must have a new token for each sequence")
     if groups == 0 or heads % groups or slots == 0:
         raise ValueError(
             f"key_cache has {groups} heads of {slots} slots; it needs a slot, and heads that divide {heads}"
@@ -59,12 +69,12 @@ def check(*args: Any) -> None:
     if rotary_dim % 2 or rotary_dim > width:
         raise ValueError(f"cos has {rotary_dim} columns, but it must have an even number, and at most q's {width}")
     for name, tensor in (("k", c.k), ("v", c.v)):
-        check_matches(name, tensor, c.q, (batch, groups, width))
+        check_matches(name, tensor, c.q, (batch, *tokens, groups, width))
     for name, tensor in (("key_cache", c.key_cache), ("value_cache", c.value_cache)):
         check_matches(name, tensor, c.q, (batch, groups, slots, width))
         check_writable(name, tensor)
     for name, tensor in (("cos", c.cos), ("sin", c.sin)):
-        check_matches(name, tensor, c.q, (1 if c.cos.shape[0] == 1 else batch, rotary_dim))
+        check_matches(name, tensor, c.q, (1 if c.cos.shape[0] == 1 else batch, *tokens, rotary_dim))
     for name, weight in (("q_norm", c.q_norm), ("k_norm", c.k_norm)):
         if weight is not None:
             check_norm_weight(name, weight, c.q)
@@ -97,7 +107,7 @@ def _rotated(x: Tensor, weight: Tensor | None, c: AttentionCall, wide: torch.dty
 
 
 def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
-    """The result and the two caches, in `wide` and not in place. q, k and v are rounded to their dtype for use."""
+    """One token's result and the two caches, in `wide` and not in place. q, k and v are rounded before their use."""
     c = AttentionCall(*args, **options)
     batch, groups, slots, width = c.key_cache.shape
     slot = torch.arange(slots, device=c.q.device)
@@ -121,7 +131,22 @@ def exact_attention(*args: Any, wide: torch.dtype, **options: Any) -> tuple[Tens
     return torch.where(new.any(2), result, math.nan), keys, values
 
 
+def token_by_token(attention: Callable[..., Tensor], *args: Any) -> Tensor:
+    """What a call with several tokens means."""
+    c = AttentionCall(*args)
+    tokens, results = c.q.shape[1], []
+    first = c.q.new_full((1,), c.key_cache.shape[2] - tokens, dtype=torch.int64) if c.position is None else c.position
+    c = c.changed(Tensor.clone)  # they may lie in the cache
+    for token in range(tokens):
+        results.append(
+            attention(*c.changed(partial(Tensor.select, dim=1, index=token))._replace(position=first + token))
+        )
+    return torch.stack(results, 1)
+
+
 def reference(*args: Any) -> Tensor:
+    if args[0].dim() > 3:
+        return token_by_token(reference, *args)
     result, keys, values = exact_attention(*args, wide=torch.promote_types(args[0].dtype, torch.float32))
     args[3].copy_(keys)
     args[4].copy_(values)

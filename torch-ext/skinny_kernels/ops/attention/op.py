@@ -1,6 +1,7 @@
-"""Attention for one new token of each sequence."""
+"""Attention for a few new tokens of each sequence."""
 
 import math
+from functools import partial
 from typing import Any
 
 import torch
@@ -13,7 +14,8 @@ from ...runtime.paths import Route, recorders, take
 from ...runtime.plans import Run, planned
 from ...runtime.register import falling_back, on_copies, register
 from ...runtime.torch_private import increment_version
-from .call import AttentionCall, check, reference
+from ...runtime.workspace import workspace_cap
+from .call import AttentionCall, check, reference, token_by_token
 from .choice import AttentionProblem, attention_variants, choose_attention
 
 
@@ -43,6 +45,9 @@ def decode_attention(
 
     On the kernel's path, a sequence's bits depend on the slots that it sees, and never on the cache's capacity.
 
+    For T new tokens of each sequence, q, k, v, cos, sin, gate and the result have a second axis of T. The call gives
+    the bits of T calls at successive positions, of which `position` is the first.
+
     Args:
         q: (B, H, D).
         k, v: (B, G, D), where G divides H.
@@ -50,7 +55,7 @@ def decode_attention(
         cos, sin: (B, R) or (1, R), as transformers has them. R is the rotary dimension: element i < R / 2
             rotates with element i + R / 2, and those from R on stay.
         position: int64, (B,) or (1,): the new token's slot, which is also how many come before it. None means the
-            last slot. One outside the cache writes nothing, and gives NaN.
+            last slots. One outside the cache writes nothing, and gives NaN.
         mask: bool, (B, S). False hides an earlier slot, which must still hold finite values.
         window: how many slots are seen at most, the new one included.
         q_norm, k_norm: (D,): weights of an RMSNorm over each head, before RoPE. They may be fp32, which falls back.
@@ -70,6 +75,7 @@ def decode_attention(
 
 _TENSORS = AttentionCall._fields.index("window")
 _POINTERS = (*AttentionCall._fields[:_TENSORS], "out")  # the kernel names its tensors as the op does
+_BY_SEQUENCE = "cos", "sin", "position", "mask"
 
 
 def has_kernel(gpu: devices.Gpu, dtype: torch.dtype, head_dim: int, rotary_dim: int) -> bool:
@@ -89,6 +95,26 @@ def _aligned(tensor: Tensor) -> bool:
     return inner == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % 8 for stride in outer)
 
 
+def _row_stride(tensor: Tensor) -> int | None:
+    """Of a (B, T, ...) tensor, if its rows are evenly spaced."""
+    (batch, tokens, *_), (of_batch, of_token, *_) = tensor.shape, _strides(tensor)
+    return of_batch if tokens == 1 else of_token if batch == 1 or of_batch == tokens * of_token else None
+
+
+def _to_copy(c: AttentionCall) -> list[int]:
+    """The positions of the tensors that the kernel cannot read where they lie. The caches are never among them."""
+    (heads, head_dim), groups = c.q.shape[2:], c.k.shape[2]
+    q_fits = _aligned(c.q) and _row_stride(c.q) is not None and _strides(c.q)[2] * heads < 2**30
+    q_fits = q_fits and (c.gate is None or (_aligned(c.gate) and _strides(c.gate) == _strides(c.q)))
+    usable = [q_fits]
+    usable += [_aligned(t) and _row_stride(t) is not None and _strides(t)[2] == head_dim * (groups > 1) for t in c[1:3]]
+    alike = _strides(c.cos)[1] == _strides(c.sin)[1]
+    usable += [True, True, *(t.numel() == 0 or (_aligned(t) and alike) for t in (c.cos, c.sin)), True]
+    usable += [layout.row_stride(c.mask) is not None, layout.rows_aligned(c.q_norm), layout.rows_aligned(c.k_norm)]
+    usable += [c.gate is None or q_fits, layout.row_stride(c.sinks) is not None]
+    return [i for i, ok in enumerate(usable) if not ok]
+
+
 def _merge(gpu: devices.Gpu, merger: Variant, rows: int, splits: int, head_dim: int) -> Launch:
     grid = rows, ceil_div(head_dim, merger.params["width"]), 1
     return launcher(gpu, merger, grid, ("partials", "out"), splits=splits, head_dim=head_dim)
@@ -96,13 +122,15 @@ def _merge(gpu: devices.Gpu, merger: Variant, rows: int, splits: int, head_dim: 
 
 def _plan(*args: Any) -> Run:
     c = AttentionCall(*args)
-    name, device, dtype = "decode_attention", c.q.device, c.q.dtype
-    (batch, heads, head_dim), (_, groups, capacity, _) = c.q.shape, c.key_cache.shape
+    name, device, dtype, shape = "decode_attention", c.q.device, c.q.dtype, c.q.shape
+    c = c if len(shape) > 3 else c.changed(lambda tensor: tensor.unsqueeze(1))
+    (batch, tokens, heads, head_dim), (_, groups, capacity, _) = c.q.shape, c.key_cache.shape
     gpu = devices.gpu_of(device)
     if gpu is None:
         return falling_back(name, f"no binaries for {device}", reference)
-    if not has_kernel(gpu, dtype, head_dim, c.cos.shape[1]) or not 0 < c.q.numel() < 2**25 or batch > MOST_BLOCKS:
-        return falling_back(name, f"no kernel for {dtype} of shape {tuple(c.q.shape)}, or its RoPE", reference)
+    size = batch * heads * head_dim  # of one token's queries
+    if not has_kernel(gpu, dtype, head_dim, c.cos.shape[2]) or not 0 < size < 2**25 or batch > MOST_BLOCKS:
+        return falling_back(name, f"no kernel for {dtype} of shape {tuple(shape)}, or its RoPE", reference)
     if any(weight is not None and weight.dtype != dtype for weight in (c.q_norm, c.k_norm)):
         return falling_back(name, "no kernel for an fp32 q_norm or k_norm", reference)
     batch_stride, head_stride, slot_stride, _ = _strides(c.key_cache)
@@ -112,37 +140,34 @@ def _plan(*args: Any) -> Run:
         or max(slot_stride << 9, capacity, heads << 14) >= 2**30  # what 32-bit offsets and the grid reach
     ):
         return falling_back(name, "the caches differ in their strides, or are not aligned to 16 bytes", reference)
-    q_fits = _aligned(c.q) and _strides(c.q)[1] * heads < 2**30
-    q_fits = q_fits and (c.gate is None or (_aligned(c.gate) and _strides(c.gate) == _strides(c.q)))
-    usable = [q_fits, *(_aligned(t) and _strides(t)[1] == head_dim * (groups > 1) for t in c[1:3])]
-    usable += [True, True, *(t.numel() == 0 or layout.rows_aligned(t) for t in (c.cos, c.sin)), True]
-    usable += [layout.row_stride(c.mask) is not None, layout.rows_aligned(c.q_norm), layout.rows_aligned(c.k_norm)]
-    usable += [c.gate is None or q_fits, layout.row_stride(c.sinks) is not None]
-    if not all(usable):
-        return on_copies(_plan, [i for i, ok in enumerate(usable) if not ok])  # never of a cache
+    if copies := _to_copy(c):
+        return on_copies(_plan, copies)
 
     problem = AttentionProblem(layout.KERNEL_DTYPES[dtype], batch, groups, heads // groups, head_dim, bool(c.soft_cap))
     # A cache that grows needs a new plan for each token, so those plans share what they can.
     partition = planned(choose_attention, gpu, problem)
     window = min(c.window or capacity, capacity)
     variant, splits = partition.variant, partition.splits_for(window - 1)  # as many as any position could use
-    strided = ("q", "k", "v", "cos", "sin", "position", "mask")
-    launch = launcher(
+    rows, workspace = batch * tokens, tokens * problem.workspace_bytes(splits)
+    if tokens > 1 and (workspace > workspace_cap() or rows > MOST_BLOCKS or tokens * size >= 2**25):
+        return partial(token_by_token, attention_op)
+    bind = partial(
+        launcher,
         gpu,
         variant,
-        (splits, problem.tiles(variant), batch),
-        _POINTERS,
-        **{f"{name}_stride": 0 if (t := getattr(c, name)) is None else _strides(t)[0] for name in strided},
+        **{f"{name}_stride": _row_stride(getattr(c, name)) for name in "qkv"},
+        **{f"{name}_stride": 0 if (t := getattr(c, name)) is None else _strides(t)[0] for name in _BY_SEQUENCE},
+        angle_stride=_strides(c.cos)[1],
+        tokens=tokens,
         batch_stride=batch_stride,
         head_stride=head_stride,
         slot_stride=slot_stride,
-        q_head_stride=_strides(c.q)[1],
+        q_head_stride=_strides(c.q)[2],
         heads=heads,
         group=heads // groups,
         head_dim=head_dim,
-        rotary_pairs=c.cos.shape[1] // 2,
+        rotary_pairs=c.cos.shape[2] // 2,
         capacity=capacity,
-        window=window,
         unsplit_slots=partition.unsplit_slots,
         prefetch=partition.step * (slot_stride == head_dim),
         v_norm=bool(c.v_norm),
@@ -151,10 +176,13 @@ def _plan(*args: Any) -> Run:
         soft_cap=(c.soft_cap or 0.0) * math.log2(math.e),
         scale=(head_dim**-0.5 if c.scale is None else c.scale) * math.log2(math.e),
     )
+    launch = bind((splits, problem.tiles(variant), rows), _POINTERS, window=window, appends=tokens == 1)
+    # Several tokens need one another's keys. The same binary appends them first, so that they have the same bits.
+    append = tokens > 1 and bind((1, problem.tiles(variant), rows), _POINTERS, window=1, appends=True)
     route = Route(name, "kernel", f"{variant.name}, {splits} parts")
-    new_output = layout.allocator(c.q.shape, dtype, device)
-    merge = splits > 1 and planned(_merge, gpu, partition.merger(gpu.manifest), batch * heads, splits, head_dim)
-    new_workspace = layout.allocator((problem.workspace_bytes(splits) // 4,), torch.float32, device)
+    new_output = layout.allocator(shape, dtype, device)
+    merge = splits > 1 and planned(_merge, gpu, partition.merger(gpu.manifest), rows * heads, splits, head_dim)
+    new_workspace = layout.allocator((workspace // 4,), torch.float32, device)
     # The append might overwrite these before they are read.
     inputs = [i for i in (0, 1, 2, c._fields.index("gate")) if args[i] is not None]
     overlaps = [(i, cache, layout.overlap(args[i], args[cache])) for i in inputs for cache in (3, 4)]
@@ -168,6 +196,8 @@ def _plan(*args: Any) -> Run:
         if recorders:
             take(route, device)
         out = new_output()
+        if append:
+            append(*pointers, out.data_ptr())
         if merge:
             partials = new_workspace()
             launch(*pointers, partials.data_ptr())

@@ -37,7 +37,8 @@ def linear(
     """(x * x_scale) @ (weight * weight_scale).T + bias, summed in fp32.
 
     Args:
-        x: (..., K). The kernels take up to 64 rows, and torch's GEMM takes more.
+        x: (..., K). The kernels take up to 64 rows, and torch's GEMM takes more. On the kernels, each token of
+            (B, T, K) has the bits that it has in (B, 1, K), if B * T is at most 8.
         weight: (N, K), of x's dtype, FP8, or a `QuantizedWeight`. Or a tuple of up to three that share x, such as
             q, k and v; `bias` and `weight_scale` are then None or tuples too, and so is the result.
         bias: (N,), of x's dtype, the result's, or fp32.

@@ -200,7 +200,7 @@ def vendor_is_faster(gpu: Gpu, p: Problem, choice: Choice) -> bool:
     # Both estimates are off by some 10%. The less of a lead the kernels tend to have, the surer they must be.
     if not gpu.manifest.pdl:
         lead = 1.15 if p.m > 8 else 0.9
-    elif p.k_bytes <= 1536 and p.n >= 16384:
+    elif p.k_bytes <= 1536 and p.n >= 16384 and p.m > 8:  # with fewer rows, cuBLAS would rule out speculation
         lead = 1.1  # many blocks that each do little
     elif p.m <= 32:
         lead = 0.95 if p.m > 8 else 0.9

@@ -15,13 +15,14 @@ from ...runtime.devices import Gpu
 from ...runtime.plans import Run
 from ...runtime.register import falling_back
 from ...runtime.torch_private import increment_version
+from ...runtime.workspace import workspace_cap
 from ..rows.activation import GATES
 from ..rows.norm import rms_norm
 from . import vendor
 from .call import RESIDUAL, WEIGHT_POSITIONS, X_SCALE, Call, X, product
-from .choice import choose
+from .choice import Way, choose, fits
 from .launch import launching
-from .problem import MOST_ROWS, Choice, problem_of
+from .problem import ALIKE_ROWS, MOST_ROWS, Choice, problem_of
 
 _MOST_KERNEL_ROWS = 2**19 - 8  # what a grid reaches with tiles of 8 rows
 
@@ -50,11 +51,21 @@ def plan(call: Call) -> Run:
     out_stride = w.n if call.residual is None else layout.row_stride(call.residual) or 0
     if call.residual is not None and call.residual.data_ptr() % 16:
         out_stride = 1  # which rules out the variants that store 16 bytes at a time
-    way = choose(gpu, problem_of(call), out_stride, None if w.format.packed else call.split_k, native is not None)
+    way = _choose(gpu, call, out_stride, None if w.format.packed else call.split_k, native is not None)
     if not isinstance(way, Choice):
         assert native
         return native
     return launching(gpu, call, way) if call.residual is None else _in_place(call, launching(gpu, call, way))
+
+
+def _choose(gpu: Gpu, call: Call, *options: Any) -> Way:
+    """A few tokens of each sequence, (B, T, K), run as one would, and so get its bits."""
+    p = problem_of(call)
+    if call.x.dim() > 2 and p.m <= ALIKE_ROWS:
+        way = choose(gpu, p._replace(m=p.m // call.x.shape[-2]), *options)
+        if not isinstance(way, Choice) or fits(way, p, workspace_cap()):
+            return way
+    return choose(gpu, p, *options)
 
 
 def _plan_fused(gpu: Gpu | None, call: Call) -> Run:
@@ -62,7 +73,7 @@ def _plan_fused(gpu: Gpu | None, call: Call) -> Run:
         copies = _to_copy(gpu, call)
         # A dense weight has a kernel of its own that is as fast, so it is not worth a copy.
         if not copies or call.weights[0].format.packed:
-            way = choose(gpu, problem_of(call))
+            way = _choose(gpu, call)
             if isinstance(way, Choice):
                 return _on_copies(call, copies) if copies else launching(gpu, call, way)
     return _weights_apart(call) if call.norm_weight is None else _norm_apart(call)

@@ -12,6 +12,7 @@ from .call import Call
 
 ROW_COUNTS = (1, 8, 16, 32, 64)  # a tuned result serves the row counts up to its own
 MOST_ROWS = ROW_COUNTS[-1]  # that the kernels take
+ALIKE_ROWS = 8  # that every tile holds. Up to so many rows, a token has the bits that it would have alone.
 # The kernels: for one weight, for several dense or FP8 ones with a norm or a gate, and the same for packed ones.
 SINGLE, FUSED, PACKED = "gemm_skinny", "gemm_fused", "gemm_packed"
 

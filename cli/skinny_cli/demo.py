@@ -9,6 +9,7 @@ import torch
 
 from .hub import exported_kernel
 from .rocm import wrong_torch
+from .tasks import TASKS, inputs_for
 
 
 def demo(model_id: str, prompt: str, tokens: int) -> None:
@@ -17,12 +18,7 @@ def demo(model_id: str, prompt: str, tokens: int) -> None:
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     tokenizer = AutoTokenizer.from_pretrained(model_id)
     model = AutoModelForCausalLM.from_pretrained(model_id, dtype=torch.bfloat16, use_kernels=False).to(device)
-    if tokenizer.chat_template:
-        chat = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(chat, add_generation_prompt=True, return_dict=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt")
-    inputs = inputs.to(device)
+    inputs = inputs_for(tokenizer, prompt).to(device)
 
     kernel = exported_kernel()
     print(f"Loaded {kernel.__name__} with get_kernel.")
@@ -50,6 +46,20 @@ def demo(model_id: str, prompt: str, tokens: int) -> None:
         paths[route.op, route.path, "" if route.path == "kernel" else f" ({route.detail})"] += count
     for (op, path, reason), count in sorted(paths.items()):
         print(f"  {count:7} {op}: {path}{reason}")
+    if device.type == "cuda":
+        _show_edit(kernel, model, tokenizer, tokens)
+
+
+def _show_edit(kernel: Any, model: Any, tokenizer: Any, tokens: int) -> None:
+    print(f"\nAn answer that repeats its prompt takes several tokens a step:\n{TASKS['rewriting code']}")
+    inputs, runs = inputs_for(tokenizer, TASKS["rewriting code"]).to(model.device), []
+    for speculate in (False, True):
+        kernel.accelerate(model, speculate=speculate)
+        model.generate(**inputs, max_new_tokens=tokens, do_sample=False)
+        runs.append(_show(f"With speculate={speculate}", model, tokenizer, inputs, tokens))
+    (plain, expected), (speed, got) = runs
+    verdict = "The tokens are the same." if got == expected else "The tokens differ: please report it."
+    print(f"\nWith / without: {speed / plain:.2f}x. {verdict}")
 
 
 def compare(before: list[int], after: list[int], scores: Sequence[torch.Tensor], tokenizer: Any) -> str:

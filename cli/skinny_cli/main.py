@@ -12,6 +12,7 @@ from rich.progress import track
 
 from .export import NAME, installed_package
 from .rocm import wrong_torch
+from .tasks import MODEL
 
 app = typer.Typer(no_args_is_help=True, add_completion=False)
 Device = Annotated[str, typer.Option(help="A torch device, such as cuda:1.")]
@@ -52,7 +53,7 @@ def _options(
 
 @app.command()
 def demo(
-    model: Annotated[str, typer.Option(help="A model id or folder.")] = "HuggingFaceTB/SmolLM2-135M-Instruct",
+    model: Annotated[str, typer.Option(help="A model id or folder.")] = MODEL,
     prompt: str = DEMO_PROMPT,
     tokens: Annotated[int, typer.Option(min=1, help="How many to generate, at most.")] = 64,
 ) -> None:

@@ -110,7 +110,10 @@ def test_the_demo_on_an_amd_host_with_another_torch(amd_host, may_fall_back):
 @pytest.mark.slow
 def test_demo():
     code, output = run("demo", "--tokens", "8")
-    assert code == 0 and output.count("tokens/s") == 2 and output.count("def bubble_") == 2
+    assert (
+        output.count("tokens/s") == 2 + 2 * ("The tokens are the same" in output) == 2 + 2 * torch.cuda.is_available()
+    )
+    assert code == 0 and output.count("def bubble_") == 2
     assert "The two texts are the same" in output
     assert "Swapped 211 Linear, 30 SwiGLUMLP, 61 RMSNorm" in output
     assert ("linear: kernel" if torch.cuda.is_available() else "There is no GPU") in output

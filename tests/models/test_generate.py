@@ -104,7 +104,7 @@ def test_embeddings_as_the_prompt(references):
 @pytest.mark.parametrize(
     "options",
     [
-        {"prompt_lookup_num_tokens": 2, "rows": 1},
+        {"assistant_early_exit": 1, "rows": 1},
         {"output_hidden_states": True, "return_dict_in_generate": True},
         {"output_attentions": True, "return_dict_in_generate": True},
         {"use_cache": False},

@@ -159,7 +159,8 @@ def test_a_step_that_cannot_be_replayed_runs_eagerly(place, monkeypatch, owner, 
         ({"num_beams": 2}, "fused"),
         ({"cache_implementation": "static"}, "fused"),
         ({"use_cache": False}, "eager"),
-        ({"prompt_lookup_num_tokens": 2}, "eager"),
+        ({"prompt_lookup_num_tokens": 2}, "fused"),
+        ({"assistant_early_exit": 1}, "eager"),
     ],
 )
 def test_the_report_heeds_the_generation_config(references, settings, decoding):

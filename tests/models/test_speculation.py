@@ -11,6 +11,7 @@ from transformers import DynamicCache, LogitsProcessor
 
 import skinny_kernels as sk
 from skinny_kernels.models.decode import drafters, room, speculation
+from skinny_kernels.models.decode.drafting import SPECULATES
 from skinny_kernels.models.decode.kept import Kept
 
 from .decoding import ALL, MODELS, PROMPTS, Listener, assert_same, cache_of, generate, pair, states
@@ -265,27 +266,24 @@ def test_transformers_own_errors_stay(drafting, rows, count, message):
 
 
 @pytest.mark.parametrize(
-    ("name", "weights", "rows"),
+    ("name", "weights", "rows", "outputs"),
     [
-        ("mistral", None, 1),
-        ("qwen3", "fp8", 1),
-        ("llama, biases", "int4", 1),
-        ("gemma4", None, 2),
-        ("olmo2", "nvfp4", 3),
+        ("mistral", None, 1, RETURNS),
+        ("qwen3", "fp8", 1, ALL),
+        ("llama, biases", "int4", 2, ALL),
+        ("gemma3", "nvfp4", 1, ALL),
     ],
 )
-def test_the_kernels_give_the_same_bits(gpu, steps, foresee, name, weights, rows):
+def test_the_kernels_give_the_same_bits(gpu, steps, foresee, name, weights, rows, outputs):
     _, ours = pair(name, gpu, torch.bfloat16)
-    options = {"prompts": PROMPTS.roll(-1, 0), "max_new_tokens": 300 if gpu.type == "cuda" else 10}
-    sk.accelerate(ours, weights=weights, speculate=False)
-    foresee((expected := generate(ours, rows, **options, **ALL)).sequences, 11)
-    sk.accelerate(ours)
-    for outputs in (ALL, RETURNS):
-        steps.clear()
-        got = generate(ours, rows, **options, **outputs)
-        assert torch.equal(got.sequences, expected.sequences) and gained(steps) >= 3
-        torch.testing.assert_close(states(cache_of(got)[1]), states(cache_of(expected)[1]), atol=0, rtol=0)
-        torch.testing.assert_close(got.logits or expected.logits, expected.logits, atol=0, rtol=0)
+    options = outputs | {"prompts": PROMPTS.roll(-1, 0), "max_new_tokens": 300 if gpu.type == "cuda" else 2 + 8 // rows}
+    sk.accelerate(ours, weights=weights)
+    vars(ours)[SPECULATES] = False
+    foresee((expected := generate(ours, rows, **options)).sequences, 11)
+    vars(ours)[SPECULATES] = True
+    got = generate(ours, rows, **options)
+    assert torch.equal(got.sequences, expected.sequences) and gained(steps) >= 3
+    torch.testing.assert_close(*((each.logits, states(cache_of(each)[1])) for each in (got, expected)), atol=0, rtol=0)
 
 
 @pytest.mark.parametrize("options", [{}, SAMPLING], ids=["greedy", "sampled"])

@@ -11,7 +11,6 @@ from transformers.models.phi3.modeling_phi3 import apply_rotary_pos_emb
 
 import skinny_kernels as sk
 from skinny_kernels.ops.attention import op as attention_op
-from skinny_kernels.ops.attention.call import AttentionCall
 from skinny_kernels.ops.attention.rope import rotate_heads
 from skinny_kernels.runtime import plans
 from skinny_kernels.tools.samples import Attention
@@ -100,12 +99,6 @@ def test_the_same_for_large_grids_and_under_a_workspace_cap(real_gpu, monkeypatc
     assert_same_bits_in_a_larger_cache(case, spare // 3, spare)
 
 
-def several_tokens(case, tokens):
-    """The case's arguments, with that many different tokens for each sequence."""
-    call = AttentionCall(*case.tensors, **case.options)
-    return call.changed(lambda tensor: torch.stack([tensor.roll(token, -1) for token in range(tokens)], 1))
-
-
 def attend(call):
     return sk.decode_attention(*call[:7], **{name: getattr(call, name) for name in call._fields[7:]})
 
@@ -124,7 +117,7 @@ def test_several_tokens_have_the_bits_of_a_call_each(device, guarded, dtype, hea
     case = Attention.make(device, dtype, (*heads, slots, *widths), True)
     case.options["soft_cap"] = 3.0
     case.options = {name: case.options[name] for name in options}
-    call = several_tokens(case, tokens).changed(lambda tensor: laid_out(tensor, layout))
+    call = case.with_tokens(tokens).changed(lambda tensor: laid_out(tensor, layout))
     first = call.position if "position" in options else torch.tensor([slots - tokens], device=device)
     apart = call._replace(key_cache=call.key_cache.clone(), value_cache=call.value_cache.clone())
     expected = [attend(apart.changed(lambda t, i=i: t[:, i])._replace(position=first + i)) for i in range(tokens)]
@@ -134,7 +127,7 @@ def test_several_tokens_have_the_bits_of_a_call_each(device, guarded, dtype, hea
 
 
 def test_several_tokens_keep_their_bits_where_their_workspace_would_pass_the_cap(gpu, guarded, monkeypatch):
-    call = several_tokens(Attention.make(gpu, "bf16", (1, 4, 1, 600, 64, 64), False), 3)
+    call = Attention.make(gpu, "bf16", (1, 4, 1, 600, 64, 64), False).with_tokens(3)
     expected, sizes = attend(call), sorted(guarded)
     monkeypatch.setattr(attention_op, "workspace_cap", lambda: sizes[-1] - 1)
     plans.plans.clear()
@@ -143,7 +136,7 @@ def test_several_tokens_keep_their_bits_where_their_workspace_would_pass_the_cap
 
 
 def test_several_tokens_compile_and_have_gradients(gpu, may_fall_back):
-    call = several_tokens(make(gpu, options=False), 3)
+    call = make(gpu, options=False).with_tokens(3)
     expected = attend(call)
     assert torch.equal(torch.compile(attend, fullgraph=True, backend="aot_eager")(call), expected)
     call.q.requires_grad_()
@@ -154,7 +147,7 @@ def test_several_tokens_compile_and_have_gradients(gpu, may_fall_back):
 
 @pytest.mark.parametrize(("name", "tokens"), [("q", 0), ("k", 2), ("sin", 1)])
 def test_a_wrong_number_of_tokens_is_named(name, tokens):
-    call = several_tokens(make("cpu"), 3)
+    call = make("cpu").with_tokens(3)
     with pytest.raises(ValueError, match=f"^{name} has shape"):
         attend(call._replace(**{name: getattr(call, name)[:, :tokens]}))
 

@@ -37,7 +37,7 @@ class _Trial:
 
     def __init__(self, bench: Bench, subject: Subject, weights: dict[str, str] | None = None) -> None:
         self.bench, self.subject, self.model = bench, subject, subject.copy()
-        report = bench.kernel.accelerate(self.model, weights=weights)
+        report = bench.accelerate(self.model, weights=weights)
         take_real_values(subject.stock, self.model, list(report.quantised))  # in place: a third model would not fit
         self.decoding = getattr(report, "decoding", "eager" if report.unfused else "fused")
         self.steps, self.turns = (2 * STEPS, 7) if subject.weight_bytes() < _SMALL_BYTES else (STEPS, 2)
@@ -47,7 +47,7 @@ class _Trial:
         """Our model, and the baseline's if there is one."""
         if BASELINE not in self.bench.builds:
             return {"ours": self.model}
-        self.bench.builds[BASELINE].kernel.accelerate(other := self.subject.copy())
+        self.bench.builds[BASELINE].accelerate(other := self.subject.copy())
         return {"ours": self.model, "the baseline": other}
 
     def step_times(self, *calls: tuple[int, dict[str, Any]]) -> list[float]:
@@ -180,7 +180,7 @@ def _peak(trial: _Trial, batch: int, prompt: int) -> Iterator[Row]:
             request.check(name, tokens, subject.stock)
         return peak / 2**20
 
-    stock, ours = mebibytes("stock", lambda _: None), mebibytes("ours", trial.bench.kernel.accelerate)
+    stock, ours = mebibytes("stock", lambda _: None), mebibytes("ours", trial.bench.accelerate)
     yield trial.cost(f"peak memory at batch {batch}, prompt {prompt}, over stock's", ours, stock, 1.05, "MiB")
 
 
@@ -241,11 +241,11 @@ EXPERTS_CASES: list[Case] = [
 
 
 def calls_suite(bench: Bench) -> Results:
-    """Random weights of published shapes, in bf16, after `accelerate`, with torch's default settings. 0.6B is Qwen3,
-    and 1B and 8B are Llama. Unless a line says otherwise, a call is greedy, at batch 1, after a prompt of 128 tokens.
-    A step is the difference between a long answer and a short one, by the wall clock. Every token is checked against
-    the stock model's logits, and sampled ones against its draws for the same seed. Nothing is fitted to the unseen
-    cases.
+    """Random weights of published shapes, in bf16, with `speculate=False` and torch's default settings. 0.6B is
+    Qwen3, and 1B and 8B are Llama. Unless a line says otherwise, a call is greedy, at batch 1, after a prompt of 128
+    tokens. A step is the difference between a long answer and a short one, by the wall clock. Every token is checked
+    against the stock model's logits, and sampled ones against its draws for the same seed. Nothing is fitted to the
+    unseen cases.
     """
     return _run(bench, CASES)
 

@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import importlib
+import inspect
 import os
 import tempfile
 import time
@@ -38,6 +39,12 @@ class Build:
 
     def part(self, name: str) -> Any:
         return importlib.import_module(f"{self.kernel.__name__}.{name}")
+
+    def accelerate(self, model: Any, **options: Any) -> Any:
+        """For plain decoding. Random weights repeat themselves, which would flatter speculation."""
+        if "speculate" in inspect.signature(self.kernel.accelerate).parameters:  # a baseline may be older
+            options["speculate"] = False
+        return self.kernel.accelerate(model, **options)
 
     def force(self, **overrides: Any) -> Any:
         """The one internal that a baseline must have. Tuning files are ignored unless `overrides` says otherwise."""

@@ -67,7 +67,7 @@ def _eager_steps(prompt: torch.Tensor, models: dict[str, Any]) -> Row:
 
 
 def _accelerate(build: Build, model: Any, weights: str | None = None) -> Any:
-    report = build.kernel.accelerate(model, weights=weights)
+    report = build.accelerate(model, weights=weights)
     if report.unfused:
         raise RuntimeError(f"{build.kernel.__name__} did not fuse the model, so it was not timed: {report.unfused}")
     return report

@@ -110,7 +110,7 @@ def _measure(bench: Bench, name: str, size: Size) -> Iterator[Row]:
 def _generate(bench: Bench, batch: int) -> Row:
     """By the wall clock, since the host and the GPU overlap."""
     subject = subject_of(SMALL, bench.device)
-    bench.kernel.accelerate(ours := subject.copy())
+    bench.accelerate(ours := subject.copy())
     times = per_token({"wall": ours, "stock": subject.stock}, subject.request(batch, PROMPT, NEW), subject.stock, 5)
     row = {"interface": "generate", "feature": "a token", "rows": batch, "bounded": True}
     return row | {name: 1000 * time for name, time in times.items()} | {"x stock": times["stock"] / times["wall"]}

@@ -27,6 +27,7 @@ from .interfaces import interfaces_suite
 from .lowbit import lowbit_suite
 from .mlp import mlp_suite
 from .rows import rows_suite
+from .speculation import speculation_suite
 from .subject import subject_of
 
 SUITES = {
@@ -39,14 +40,15 @@ SUITES = {
     "generate": generate_suite,
     "calls": calls_suite,
     "experts": experts_suite,
+    "speculation": speculation_suite,
     "sweep": sweep_suite,
     "tuned": tuned_suite,
     "bitserial": bitserial_suite,
     "interfaces": interfaces_suite,
 }
-_WITHOUT_FP8 = ("host", "lowbit", "bitserial", "attention", "calls", "experts")
+_WITHOUT_FP8 = ("host", "lowbit", "bitserial", "attention", "calls", "experts", "speculation")
 _WITH_BASELINE = ("gemm", "host", "lowbit", "generate", "calls")
-_WITH_CASES = ("attention", "generate", "calls", "experts")
+_WITH_CASES = ("attention", "generate", "calls", "experts", "speculation")
 _PEERS = ("transformers", "peft", "liger-kernel", "flashinfer-python", "humming-kernels", "gemlite")
 
 
@@ -108,7 +110,7 @@ def run_suites(bench: Bench, suites: list[str], file: Path | None, baseline_name
         raise ValueError(f"There are no FP8 kernels for this GPU, so it can only run: {', '.join(_WITHOUT_FP8)}")
     console, figures = Console(width=260), _about(bench) | {"baseline": baseline_name}
     console.print(*(f"{name}: {value}" for name, value in figures.items()), sep="\n", markup=False)
-    console.print("Times are in microseconds, except in `generate`, `calls` and `experts`.")
+    console.print("Times are in microseconds, except in `generate`, `calls`, `experts` and `speculation`.")
     for name in suites:
         if file:  # before each suite too, so that a bad path shows at once
             file.write_text(json.dumps(figures, indent=1))

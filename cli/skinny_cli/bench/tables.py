@@ -154,6 +154,7 @@ TABLES: dict[str, Callable[[list[Row], list[Row]], Tables]] = {
     "generate": _generate,
     "calls": _calls,
     "experts": _calls,
+    "speculation": _calls,
     "gemm": _summary,
     "tuned": _summary,
     "sweep": _summary,

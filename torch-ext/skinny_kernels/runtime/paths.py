@@ -37,7 +37,7 @@ def record_paths() -> Iterator[Counter[Route]]:
 @contextmanager
 def trial() -> Iterator[Counter[Route]]:
     """Calls inside the block are the package's own: they are counted here alone, and not held to strict mode."""
-    token = _trial.set(routes := Counter())
+    token = _trial.set(routes := Counter[Route]())
     try:
         with record_paths():  # a launch is announced only while somebody listens
             yield routes

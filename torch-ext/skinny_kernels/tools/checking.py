@@ -1,6 +1,7 @@
 """`check`: every binary for a GPU, against fp64."""
 
 import itertools
+import math
 import platform
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -14,7 +15,8 @@ from ..formats import INTEGER_FORMATS, TILED, matrix
 from ..formats.float4 import FLOAT4
 from ..formats.fp8 import FP8, real_values
 from ..formats.packing import GROUP_SIZES
-from ..ops.attention.op import decode_attention
+from ..ops.attention.call import token_by_token
+from ..ops.attention.op import attention_op, decode_attention
 from ..ops.attention.rope import exact_rotation, rotate_heads
 from ..ops.linear import linear
 from ..ops.linear.problem import Problem, queue_bytes, row_step
@@ -198,6 +200,11 @@ def _attention_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterat
             if options and p.get("caps"):
                 case.options["soft_cap"] = 2.0
             yield case.error(decode_attention)
+    if not merges:  # several tokens, which must have the bits of a call each
+        together, apart = (
+            samples.Attention.make(device, p["dtype"], (2, 1, 1, 9, width, 32), True).with_tokens(2) for _ in "ab"
+        )
+        yield 0 if attention_op(*together)[1].equal(token_by_token(attention_op, *apart)[1]) else math.inf
 
 
 def _rotation_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterator[float]:

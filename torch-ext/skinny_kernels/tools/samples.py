@@ -13,7 +13,7 @@ from ..formats import INTEGER_FORMATS, TILED, QuantizedWeight, matrix
 from ..formats.float4 import FLOAT4
 from ..formats.fp8 import real_values
 from ..formats.packing import TILE, round_zero
-from ..ops.attention.call import exact_attention
+from ..ops.attention.call import AttentionCall, exact_attention
 from ..ops.attention.choice import AttentionProblem
 from ..ops.attention.op import decode_attention
 from ..ops.linear import linear
@@ -241,6 +241,11 @@ class Attention:
             "gate": random(generator, dtype, *shapes[0]),
         }
         return cls([*tensors, angles.cos(), angles.sin()], options if with_options else {})
+
+    def with_tokens(self, tokens: int) -> AttentionCall:
+        """With that many different tokens for each sequence."""
+        call = AttentionCall(*self.tensors, **self.options)  # type: ignore[arg-type]
+        return call.changed(lambda tensor: torch.stack([tensor.roll(token, -1) for token in range(tokens)], 1))
 
     def error(self, attend: Callable[..., Tensor]) -> float:
         """Of the result and of both caches."""

@@ -18,7 +18,8 @@ class DraftChecker:
         self._limit = kept.tensor("most steps", (1,), torch.int64).fill_(speculation.stretch.steps)
         # Token i of the stretch takes row i of a ring, which holds the two steps that may be on their way.
         shape = 2 * (ALIKE_ROWS // batch), batch, vocabulary
-        self._noise = generator and kept.tensor("noise", shape, torch.float32, wanted=2 * ALIKE_ROWS * vocabulary)
+        wanted = 2 * ALIKE_ROWS * vocabulary
+        self._noise = None if generator is None else kept.tensor("noise", shape, torch.float32, wanted)
         self._first, self._before_draws = speculation.count, list[Tensor]()
 
     def queue(self, ahead: int) -> Tensor:

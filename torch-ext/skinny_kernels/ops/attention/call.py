@@ -44,8 +44,9 @@ class AttentionCall(NamedTuple):
 
     def changed(self, change: Callable[[Tensor], Tensor]) -> "AttentionCall":
         """With `change` applied to each tensor that has a row for each token."""
-        fields = {name: getattr(self, name) for name in ("q", "k", "v", "cos", "sin", "gate")}
-        return self._replace(**{name: tensor if tensor is None else change(tensor) for name, tensor in fields.items()})
+        names = "q", "k", "v", "cos", "sin", "gate"
+        changes: dict[str, Any] = {name: change(t) for name in names if (t := getattr(self, name)) is not None}
+        return self._replace(**changes)
 
 
 _LEAST_CAP, _MOST_CAP = 0.001, 1000  # the kernel's tanh is exact to a share of the cap, and not of the score

@@ -155,7 +155,7 @@ def _plan(*args: Any) -> Run:
         launcher,
         gpu,
         variant,
-        **{f"{name}_stride": _row_stride(getattr(c, name)) for name in "qkv"},
+        **{f"{name}_stride": _row_stride(getattr(c, name)) or 0 for name in "qkv"},
         **{f"{name}_stride": 0 if (t := getattr(c, name)) is None else _strides(t)[0] for name in _BY_SEQUENCE},
         angle_stride=_strides(c.cos)[1],
         tokens=tokens,

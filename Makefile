@@ -33,10 +33,10 @@ test: $(VENV)/test.done $(VENV)/compiler.done $(ALL_BINARIES)
 	PYTHONPATH=$(COMPILER) $(PYTEST) $(ARGS)
 
 # The newest huggingface_hub registers a pytest plugin that the oldest does not have.
-# The simulator and the real model take most of the time, and test the kernels more than the versions.
+# The simulator, the real model and the benchmarks take most of the time, and test the versions least.
 test-oldest: $(VENV)/test.done $(VENV)/compiler.done $(VENV)/oldest.done $(ALL_BINARIES)
 	PYTHONPATH=$(OLDEST):$(COMPILER) $(PYTEST) -p no:huggingface_hub tests/cli tests/models \
-		-k "not gfx and not smollm2" $(ARGS)
+		-k "not gfx and not smollm2 and not test_bench_" $(ARGS)
 
 quick: $(VENV)/test.done $(VENV)/compiler.done $(ALL_BINARIES)
 	PYTHONPATH=$(COMPILER) $(PYTEST) -m "not slow" -k "not gfx950 and not gfx90a" $(ARGS)

@@ -47,6 +47,21 @@ def test_prompts_equal_stock(references, prompts, name, padded):
 
 
 @pytest.mark.parametrize("name", MODELS)
+def test_a_few_tokens_take_one_step(references, prompts, name):
+    tokens = continued(14)[1:2]
+
+    def run(model):
+        cache, logits = DynamicCache(config=model.config), []
+        for first, end, keep in ((0, 10, 1), (10, 18, 0), (18, 20, 1)):
+            mask = (tokens[:, :end] != 0).long()
+            logits.append(call(model, tokens[:, first:end], cache, logits_to_keep=keep, attention_mask=mask).logits)
+        return logits, states(cache)
+
+    torch.testing.assert_close(*map(run, pair(name)), **CLOSE)
+    assert prompts in ([], [10])
+
+
+@pytest.mark.parametrize("name", MODELS)
 def test_the_output_has_the_models_own_class(references, name):
     assert len({type(call(model, PROMPTS)) for model in pair(name)}) == 1
 

@@ -134,6 +134,27 @@ def test_a_callbacks_change_to_the_model_applies_at_once(drafting, steps, forese
     assert gained(steps)
 
 
+def test_a_stopping_rule_may_edit_the_last_token(drafting, steps, foresee):
+    def edit(input_ids, scores):
+        if input_ids.shape[1] == 10:
+            input_ids[:, -1] = 42
+        return False
+
+    stock, ours = pair()
+    foresee(generate(stock, 1), 99)
+    assert torch.equal(generate(ours, 1, stopping_criteria=[edit]), generate(stock, 1, stopping_criteria=[edit]))
+    assert gained(steps)
+
+
+@pytest.mark.parametrize("pad", [-1, 999])
+def test_a_pad_token_that_stock_never_embeds(drafting, foresee, pad):
+    stock, ours = pair()
+    foresee(whole := generate(stock, 2), 99)
+    options = {"eos_token_id": [whole[0, 8].item(), whole[1, 9].item()], "pad_token_id": pad}
+    expected = generate(stock, 2, **options)
+    assert expected[0, -1] == pad and torch.equal(generate(ours, 2, **options), expected)
+
+
 def test_a_streamer_may_edit_its_callers_cache(drafting, steps, foresee):
     def run(model):
         cache = DynamicCache(config=model.config)

@@ -120,9 +120,10 @@ def _wide_step(bench: Bench, context: int) -> Iterator[Row]:
     arguments = {way.cache_name: DynamicCache(config=model.config), "use_cache": True, "return_dict": True}
     vocabulary = model(prompt, logits_to_keep=1, **arguments).logits.shape[-1]
     stretch = way.stretch(arguments | {"input_ids": tokens[:, :1]}, buffers := kept.Kept(bench.device), 8)
+    replay = kept.Replays(buffers)
 
     def steps(width: int) -> Tensor:
-        return [stretch.logits_ahead(buffers, tokens[:, :width], vocabulary) for _ in range(NEW // 8)][-1][:, 0].clone()
+        return [stretch.logits_ahead(replay, tokens[:, :width], vocabulary) for _ in range(NEW // 8)][-1][:, 0].clone()
 
     rounds = [[timed(functools.partial(steps, width), bench.device) for width in (8, 1)] for _ in range(1 + _TURNS)]
     require_right("a token's logits among 8", 0 if all(a.equal(b) for (_, a), (_, b) in rounds) else torch.inf)

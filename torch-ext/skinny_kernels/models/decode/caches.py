@@ -105,7 +105,7 @@ def grow(cache: Any, mask: Tensor | None, count: int, index: int) -> CacheSlots:
     layer.keys.__dict__[_ROOM] = spare - count, layer.values, (keys.stride(), inference)
     if mask is not None and mask.shape[1] != keys.shape[2]:
         mask = mask[:, -keys.shape[2] :]
-    return CacheSlots(keys, values, None, mask, window_of(layer))
+    return CacheSlots(keys, values, None, mask, None)  # it has slid already, and slides again after the call
 
 
 def _moved(states: Tensor, room: int) -> Tensor:

@@ -65,7 +65,6 @@ class Chooser(ABC):
         self._steps_left, self._vocabulary = max(1, most - input_ids.shape[1]), 0
         self._sampler: Sampler | None = None
         self._on_its_way: Callable[[], Tensor] | None = None
-        self._last: list[int] = []  # the latest tokens that have reached the host
 
     @property
     def steps_left(self) -> int:
@@ -118,13 +117,13 @@ class Chooser(ABC):
         return self._steps_left == 0
 
     def _receive(self, state: Tensor) -> None:
-        self._last, flags = state.tolist()
+        tokens, flags = state.tolist()
         if min(flags) < 0:
             raise RuntimeError("probability tensor contains either `inf`, `nan` or element < 0")
         if all(flags):
             self._steps_left = 0
         if self.speculation is not None:
-            self.speculation.drafter.hear(self._last)
+            self.speculation.drafter.hear(tokens)
         if self.streamer is not None:
             self.streamer.put(state[0].clone())  # out of pinned memory, since the streamer may keep it
 
@@ -275,19 +274,18 @@ class HostChooser(Chooser):
         self._queued.clear()
 
     def speculate(self, speculation: Speculation) -> Iterator[None]:
-        stretch, kept = speculation.stretch, speculation.kept
         while True:
             tokens, is_changed = speculation.propose(), speculation.watcher()
-            logits = stretch.logits_ahead(kept, tokens, self._vocabulary)
+            logits = speculation.stretch.logits_ahead(speculation.text.replay, tokens, self._vocabulary)
             if self.finished():
                 return
-            drafts, count = [*tokens.T.tolist(), None], 0
-            while count < speculation.left and (not count or (self._last == drafts[count] and not is_changed())):
+            for count, drafts in enumerate([*tokens.T.tolist()[1:], None][: speculation.left], 1):
                 yield
-                self._choose(logits[:, count])
-                count += 1
+                self._choose(logits[:, count - 1])
                 if self.finished():
                     return
+                if self._sequences[:, -1].tolist() != drafts or is_changed():  # a stopping rule may have edited them
+                    break
             speculation.text.extend(self._sequences[:, -count:], count)
             speculation.note(tokens.shape[1], count)
             if is_changed() or not speculation.is_due(speculation.left):

@@ -47,7 +47,7 @@ class DraftChecker:
             report[:-1], report[-1] = states.permute(2, 0, 1), count
 
         self._draw_up_to(speculation.count + ahead + width)
-        kept.replayer(("check", sampler, stretch.form, width), check)()
+        text.replay(("check", sampler, stretch.form, width), check)
         return report
 
     def _draw_up_to(self, end: int) -> None:

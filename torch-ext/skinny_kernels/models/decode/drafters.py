@@ -11,7 +11,7 @@ from torch import Tensor
 from ...ops.linear.problem import ALIKE_ROWS
 from . import caches
 from .fused import FusedWay
-from .kept import Kept
+from .kept import Kept, Replays
 from .room import Room, Stretch
 from .step_cost import StepCost
 
@@ -25,7 +25,7 @@ class Text:
 
     def __init__(self, kept: Kept, room: Room, sequences: Tensor, position: int, vocabulary: int) -> None:
         shape = len(sequences), _CONTEXT - 1 + room.end + ALIKE_ROWS
-        self.room, self.vocabulary = room, vocabulary
+        self.room, self.vocabulary, self.replay = room, vocabulary, Replays(kept)
         self._padded = kept.tensor("text", shape, torch.int64, wanted=4 * shape[0] * shape[1]).zero_()
         self.tokens = self._padded[:, _CONTEXT - 1 :]
         known = sequences[:, -1 - position :]  # a prompt of embeddings has no tokens, and an image's may be no index
@@ -72,8 +72,7 @@ class Drafter(ABC):
 class Lookup(Drafter):
     """Proposes what followed the last tokens where they were last seen."""
 
-    def __init__(self, kept: Kept, prompts: Tensor) -> None:
-        self._kept = kept
+    def __init__(self, prompts: Tensor) -> None:
         self._heard = [_as_string(prompt) for prompt in prompts.tolist()]
 
     def hear(self, tokens: list[int]) -> None:
@@ -85,7 +84,7 @@ class Lookup(Drafter):
         return all(heard.rfind(heard[-repeat:], 0, -1) >= 0 for heard in self._heard)
 
     def propose(self, text: Text, tokens: Tensor) -> None:
-        self._kept.replayer(("lookup", text.tokens.shape, tokens.shape), lambda: look_up(text, tokens))()
+        text.replay(("lookup", text.tokens.shape, tokens.shape), lambda: look_up(text, tokens))
 
 
 def _as_string(tokens: list[int]) -> str:
@@ -132,7 +131,7 @@ class Assistant(Drafter):
         way, kept = self._way, self._kept
         if self._stretch is not None:
             self._stretch.room.commit(min(self._made, self._stretch.steps))
-        self._stretch, self._made = None, 0
+        self._stretch, self._made, self._replay = None, 0, Replays(kept)
         new = sequences[:, caches.length_of(way.decoder, self._cache) :].clamp(0, len(way.decoder.embedding.weight) - 1)
         if new.shape[1] > 1:
             way.call(self._arguments(new[:, :-1]), kept, steps)
@@ -157,5 +156,5 @@ class Assistant(Drafter):
         torch.add(self._origin, text.room.step, out=stretch.room.counters)
         tokens[:, :1] = text.tokens.index_select(1, text.room.position)
         torch.clamp(tokens[:, :1], max=len(self._way.decoder.embedding.weight) - 1, out=own[0])
-        self._kept.replayer(("drafts", stretch.form, own.shape, text.vocabulary), draft)()
+        self._replay(("drafts", stretch.form, own.shape, text.vocabulary), draft)
         tokens[:, 1:] = own[1:-1, :, 0].T

@@ -52,6 +52,6 @@ def opened(session: Session, prompts: Tensor, assistant: Any) -> Iterator[Specul
         with checked_out(assistant, helper.device) as own:
             yield Speculation(way.decoder, kept, Assistant(helper, own), most_tokens, True, session.watcher)
     elif lookups or (vars(session.model).get(SPECULATES) and may_be_exact(way.decoder)):
-        yield Speculation(way.decoder, kept, Lookup(kept, prompts), most_tokens, bool(lookups), session.watcher)
+        yield Speculation(way.decoder, kept, Lookup(prompts), most_tokens, bool(lookups), session.watcher)
     else:
         yield None

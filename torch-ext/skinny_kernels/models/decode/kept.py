@@ -105,6 +105,16 @@ class Kept:
             self._stream = stream
 
 
+class Replays:
+    """Runs functions from their graphs, and looks each up only once. No buffer may grow while it lasts."""
+
+    def __init__(self, kept: Kept) -> None:
+        self.kept, self._replayers = kept, dict[Hashable, Callable[[], object]]()
+
+    def __call__(self, form: Hashable, function: Callable[[], object]) -> None:
+        (self._replayers.get(form) or self._replayers.setdefault(form, self.kept.replayer(form, function)))()
+
+
 _shelves: dict[int, list[Kept]] = {}  # by the model's id; empty while a call has the model's
 
 

@@ -17,12 +17,15 @@ def generate(session: Session, chooser: Chooser, arguments: dict[str, Any]) -> A
     def call(inputs: dict[str, Any]) -> Any:
         return way.call(inputs, kept, chooser.steps_left - 1)
 
+    pad = hf.pad_token(session.config) if len(chooser.sequences) > 1 else None
+    pad_token = 0 if pad is None else int(pad)
     with session.answering(caches.cache_of(arguments)[1], call):
         outputs = hf.prefill(model, chooser.sequences, session.config, arguments)
     session.admit_hooks()
     mask = arguments.get(session.names.mask, chooser.sequences)
     length = max(chooser.sequences.shape[1], 0 if mask is None else mask.shape[-1])
-    runs_ahead = length + chooser.steps_left <= way.safe_length
+    # A step that nobody needs must not index past a table, of positions or of tokens.
+    runs_ahead = length + chooser.steps_left <= way.safe_length and 0 <= pad_token < outputs.logits.shape[-1]
     with hf.decoding(model):
         while True:
             arguments = hf.advance(model, outputs, arguments)
@@ -75,7 +78,7 @@ def _is_steady(session: Session, chooser: Chooser, arguments: Any, inputs: dict[
 def _replay(session: Session, chooser: Chooser, stretch: Stretch, runs_ahead: bool) -> int:
     """Add up to `stretch.steps` tokens, and return how many."""
     step, count = chooser.stepper(stretch, session.kept), 0
-    watched, speculation = session.is_watched, chooser.speculation
+    watched, speculation = session.is_watched, chooser.speculation if runs_ahead else None
     asks_first = not runs_ahead or (stretch.overwrites and session.returns_cache)
 
     def is_over() -> bool:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...ops.linear.problem import ALIKE_ROWS
 from . import caches
-from .kept import Kept
+from .kept import Kept, Replays
 
 SPAN = 256  # The steps from one multiple of this to the next share a graph.
 _GRAIN = 64  # And so do the reorderings of beams.
@@ -149,10 +149,10 @@ class Stretch(NamedTuple):
 
         return step
 
-    def logits_ahead(self, kept: Kept, tokens: Tensor, vocabulary: int) -> Tensor:
+    def logits_ahead(self, replay: Replays, tokens: Tensor, vocabulary: int) -> Tensor:
         """`look_ahead` from a graph, on kept tokens. Its logits are fp32, and last until the next."""
-        logits = kept.tensor("logits ahead", (*tokens.shape, vocabulary), torch.float32, ALIKE_ROWS * vocabulary)
-        kept.replayer(("ahead", self.form, tokens.shape), lambda: logits.copy_(self.look_ahead(tokens)))()
+        logits = replay.kept.tensor("logits ahead", (*tokens.shape, vocabulary), torch.float32, ALIKE_ROWS * vocabulary)
+        replay(("ahead", self.form, tokens.shape), lambda: logits.copy_(self.look_ahead(tokens)))
         return logits
 
     def load_states(self) -> None:

@@ -60,10 +60,10 @@ class Session:
         return self.has_callbacks and RemovableHandle.next_id != self._hooks
 
     def watcher(self) -> Callable[[], bool]:
-        """Returns a test of whether a callback has since hooked the model or written a weight."""
+        """Returns a test of whether a callback may since have hooked the model or written a weight."""
         weights = self._weights if self.has_callbacks else []
         stamps = list(map(stamp, weights))
-        return lambda: self.may_have_hooks() or list(map(stamp, weights)) != stamps
+        return lambda: self.may_have_hooks() or None in stamps or list(map(stamp, weights)) != stamps
 
     @functools.cached_property
     def _weights(self) -> list[Tensor]:

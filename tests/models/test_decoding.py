@@ -58,10 +58,15 @@ def test_the_error_with_the_same_experts(gpu, name):
     assert mine <= 1.25 * theirs and any(route.op == "route" for route in routes)
 
 
-@pytest.mark.parametrize("weights", [None, "fp8", "int4"])
+@pytest.mark.parametrize("weights", [None, "fp8"])
 @pytest.mark.parametrize("name", ["qwen3", "phi3", "granite"])
-def test_a_layer_is_five_launches(gpu, all_units, name, weights):
+def test_a_layer_is_five_launches(gpu, name, weights):
     assert launches(gpu, name, weights) == 2 * 5 + 1
+
+
+@pytest.mark.parametrize("name", ["qwen3", "phi3", "granite"])
+def test_the_same_in_int4(gpu, all_units, name):
+    assert launches(gpu, name, "int4") == 2 * 5 + 1
 
 
 @pytest.mark.parametrize(

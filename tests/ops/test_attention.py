@@ -111,14 +111,14 @@ def attend(call):
     st.sets(st.sampled_from(OPTIONS)),
     layouts,
 )
-def test_several_tokens_have_the_bits_of_a_call_each(device, guarded, dtype, heads, widths, sizes, options, layout):
+def test_several_tokens_have_the_bits_of_a_call_each(gpu, guarded, dtype, heads, widths, sizes, options, layout):
     """390 slots are split for the last tokens, and not for the first."""
     tokens, slots = sizes
-    case = Attention.make(device, dtype, (*heads, slots, *widths), True)
+    case = Attention.make(gpu, dtype, (*heads, slots, *widths), True)
     case.options["soft_cap"] = 3.0
     case.options = {name: case.options[name] for name in options}
     call = case.with_tokens(tokens).changed(lambda tensor: laid_out(tensor, layout))
-    first = call.position if "position" in options else torch.tensor([slots - tokens], device=device)
+    first = call.position if "position" in options else torch.tensor([slots - tokens], device=gpu)
     apart = call._replace(key_cache=call.key_cache.clone(), value_cache=call.value_cache.clone())
     expected = [attend(apart.changed(lambda t, i=i: t[:, i])._replace(position=first + i)) for i in range(tokens)]
     result = attend(call)

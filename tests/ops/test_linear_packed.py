@@ -283,3 +283,8 @@ def test_errors(gpu, message, change, in_place):
     with sk.record_paths() as routes, pytest.raises((TypeError, ValueError), match=message):
         sk.linear(**{"x": x, "weight": weight, "residual": residual if in_place else None} | change(x, weight))
     assert not routes and (residual == 1).all()
+
+
+def test_a_few_tokens_on_rows_of_less_than_a_byte(gpu):
+    x, weight = randn(1, 2, 5, device=gpu), sk.quantize_weight(randn(16, 5, device=gpu), "int1")
+    assert torch.equal(sk.linear(x, (weight, weight))[1], sk.linear(x[0], (weight, weight))[1][None])

@@ -63,7 +63,7 @@ def _choose(gpu: Gpu, call: Call, *options: Any) -> Way:
     p = problem_of(call)
     if call.x.dim() > 2 and p.m <= ALIKE_ROWS:
         way = choose(gpu, p._replace(m=p.m // call.x.shape[-2]), *options)
-        if not isinstance(way, Choice) or fits(way, p, workspace_cap()):
+        if not isinstance(way, Choice) or way.splits == 1 or fits(way, p, workspace_cap()):
             return way
     return choose(gpu, p, *options)
 

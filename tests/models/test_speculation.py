@@ -69,8 +69,10 @@ def gained(steps):
 def test_every_family(drafting, steps, foresee, name):
     stock, ours = pair(name)
     options = {"prompt_lookup_num_tokens": 7} if "moe" in name or name == "mixtral" else {}
-    foresee((expected := generate(stock, 1, PROMPTS[1:], max_new_tokens=20, **RETURNS)).sequences)
-    assert_same_text_and_cache(generate(ours, 1, PROMPTS[1:], max_new_tokens=20, **RETURNS, **options), expected)
+    # Before Phi-3's switch of frequencies, at which some versions drop the cache, there is room for one whole step.
+    prompts = PROMPTS[1:, 2:5]
+    foresee((expected := generate(stock, 1, prompts, max_new_tokens=23, **RETURNS)).sequences)
+    assert_same_text_and_cache(generate(ours, 1, prompts, max_new_tokens=23, **RETURNS, **options), expected)
     assert gained(steps) >= 3
 
 

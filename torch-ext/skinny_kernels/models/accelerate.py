@@ -95,10 +95,8 @@ def accelerate(model: Any, *, weights: Weights = None, group_size: int = 128, sp
         quantize_layers(model, chosen, group_size)
         _mark_resident(plan := _plan(model, report))
         if generators:
-            try:
-                report.unfused = why_unfused(
-                    install(model, speculate)[0]
-                )  # other kernels run now, so the step is tried again
+            try:  # other kernels run now, so the step is tried again
+                report.unfused = why_unfused(install(model, speculate)[0])
             except RefutedError as reason:
                 report.unfused = str(reason)
     for module, layer in plan.items():

@@ -200,7 +200,7 @@ def _attention_cases(gpu: Gpu, variant: Variant, device: torch.device) -> Iterat
             if options and p.get("caps"):
                 case.options["soft_cap"] = 2.0
             yield case.error(decode_attention)
-    if not merges:  # several tokens, which must have the bits of a call each
+    if not merges:  # several tokens must have the bits of a call each. Only the second sequence has room for them.
         together, apart = (
             samples.Attention.make(device, p["dtype"], (2, 1, 1, 9, width, 32), True).with_tokens(2) for _ in "ab"
         )

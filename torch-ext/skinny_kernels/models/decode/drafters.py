@@ -123,9 +123,8 @@ class Assistant(Drafter):
         self._made, self._waited = self._made + count, 0
 
     def cost(self, width: int) -> float:
-        return width * StepCost(self._way.decoder, self._kept, caches.attention_layers(self._way.decoder, self._cache))(
-            1
-        )
+        decoder = self._way.decoder
+        return width * StepCost(decoder, self._kept, caches.attention_layers(decoder, self._cache))(1)
 
     def begin(self, sequences: Tensor, count: int, steps: int) -> bool:
         way, kept = self._way, self._kept

@@ -95,19 +95,13 @@ def _aligned(tensor: Tensor) -> bool:
     return inner == 1 and tensor.data_ptr() % 16 == 0 and not any(stride % 8 for stride in outer)
 
 
-def _row_stride(tensor: Tensor) -> int | None:
-    """Of a (B, T, ...) tensor, if its rows are evenly spaced."""
-    (batch, tokens, *_), (of_batch, of_token, *_) = tensor.shape, _strides(tensor)
-    return of_batch if tokens == 1 else of_token if batch == 1 or of_batch == tokens * of_token else None
-
-
 def _to_copy(c: AttentionCall) -> list[int]:
     """The positions of the tensors that the kernel cannot read where they lie. The caches are never among them."""
     (heads, head_dim), groups = c.q.shape[2:], c.k.shape[2]
-    q_fits = _aligned(c.q) and _row_stride(c.q) is not None and _strides(c.q)[2] * heads < 2**30
+    q, k, v = (_aligned(t) and layout.row_stride(t[:, :, 0]) is not None for t in c[:3])
+    q_fits = q and _strides(c.q)[2] * heads < 2**30
     q_fits = q_fits and (c.gate is None or (_aligned(c.gate) and _strides(c.gate) == _strides(c.q)))
-    usable = [q_fits]
-    usable += [_aligned(t) and _row_stride(t) is not None and _strides(t)[2] == head_dim * (groups > 1) for t in c[1:3]]
+    usable = [q_fits, *(fits and _strides(t)[2] == head_dim * (groups > 1) for fits, t in ((k, c.k), (v, c.v)))]
     alike = _strides(c.cos)[1] == _strides(c.sin)[1]
     usable += [True, True, *(t.numel() == 0 or (_aligned(t) and alike) for t in (c.cos, c.sin)), True]
     usable += [layout.row_stride(c.mask) is not None, layout.rows_aligned(c.q_norm), layout.rows_aligned(c.k_norm)]
@@ -155,7 +149,7 @@ def _plan(*args: Any) -> Run:
         launcher,
         gpu,
         variant,
-        **{f"{name}_stride": _row_stride(getattr(c, name)) or 0 for name in "qkv"},
+        **{f"{name}_stride": layout.row_stride(getattr(c, name)[:, :, 0]) or 0 for name in "qkv"},
         **{f"{name}_stride": 0 if (t := getattr(c, name)) is None else _strides(t)[0] for name in _BY_SEQUENCE},
         angle_stride=_strides(c.cos)[1],
         tokens=tokens,
